@@ -1,0 +1,1 @@
+"""RL Zoo configs, installed as sb3_ampo.zoo_configs."""
