@@ -1,0 +1,171 @@
+"""What follows from a potential: the projection, its gradient, h, ∇h and the Bregman divergence."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+
+from sb3_ampo.arrays import Array, at_least, cast, largest
+from sb3_ampo.mirror_maps.root_finding import find_shift
+
+_QUADRATURE_POINTS = 48
+_TOLERANCE_FLOAT64 = 1e-13
+_TOLERANCE_FLOAT32 = 1e-6
+
+
+class MirrorMap(ABC):
+    """The mirror map h(p) = Σ ∫₁^p φ⁻¹ of a potential φ.
+
+    For a map of your own, subclass this and write ``potential`` and ``inverse`` in torch.
+    Distributions and scores have their actions on the last axis.
+    """
+
+    accepts_numpy: ClassVar[bool] = False
+    """Whether ``potential``, ``inverse`` and ``slope`` also take NumPy arrays, which makes acting faster."""
+
+    @abstractmethod
+    def potential(self, u: Array) -> Array:
+        """φ(u), elementwise: smooth and increasing, from a value ≤ 0 to +∞."""
+
+    @abstractmethod
+    def inverse(self, p: Array) -> Array:
+        """φ⁻¹(p), elementwise, for p ≥ 0."""
+
+    def slope(self, p: Array) -> Array:
+        """φ′ at the point where φ is p > 0."""
+        with th.inference_mode(False), th.enable_grad():
+            point = p.detach().clone().requires_grad_()
+            return 1 / th.autograd.grad(self.inverse(point).sum(), point)[0]
+
+    def integral(self, p: th.Tensor) -> th.Tensor:
+        """∫₁^p φ⁻¹, elementwise."""
+        nodes, weights = (th.as_tensor(x).to(p) for x in np.polynomial.legendre.leggauss(_QUADRATURE_POINTS))
+        # u = p + (1 − p)t⁶ crowds the nodes toward p, since φ⁻¹ may be singular at 0.
+        t, start = (nodes + 1) / 2, p.unsqueeze(-1)
+        return (p - 1) * (self.inverse(start + (1 - start) * t**6) * 3 * t**5 * weights).sum(-1)
+
+    def project(self, scores: th.Tensor, mask: th.Tensor | np.ndarray | None = None) -> th.Tensor:
+        """The Bregman projection p = max(φ(scores + λ), 0) onto the simplex. Differentiable in ``scores``.
+
+        :param mask: true where an action is legal; the others get probability exactly 0
+        """
+        return _Projection.apply(_exclude(scores, mask), self)
+
+    def project_with_dual(self, scores: th.Tensor, mask: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
+        """The projection p and ∇h(p), without autograd.
+
+        ∇h(p) is read off the scores as max(scores + λ, φ⁻¹(0)), so it stays finite where p underflows.
+        It is 0 at illegal actions.
+        """
+        probabilities, shifted = self.solve(_exclude(scores.detach(), mask))
+        dual = shifted.clamp(min=self.inverse_at(0.0))
+        if mask is not None:
+            dual = dual.masked_fill(~mask, 0.0)
+        return probabilities.to(scores.dtype), dual.to(scores.dtype)
+
+    def h(self, p: th.Tensor) -> th.Tensor:
+        return self.integral(p).sum(-1)
+
+    def grad_h(self, p: th.Tensor) -> th.Tensor:
+        return self.inverse(p)
+
+    def divergence(self, p: th.Tensor, q: th.Tensor, dual_q: th.Tensor | None = None) -> th.Tensor:
+        """D_h(p, q). ``dual_q`` is ∇h(q) from ``project_with_dual``, where the caller has it."""
+        dual_q = self.grad_h(q) if dual_q is None else dual_q
+        # ∇h may be −∞ at an action that neither distribution takes.
+        dual_q = th.where((p == 0) & (q == 0), 0.0, dual_q)
+        return (self.integral(p) - self.integral(q) - dual_q * (p - q)).sum(-1)
+
+    def sensitivity(self, p: Array) -> Array:
+        """The s in the projection's Jacobian diag(s) − ssᵀ/Σs: φ′ on the support, 0 off it."""
+        return self.slope(p + (p == 0)) * (p > 0)
+
+    def score_unit(self, n_actions: int) -> float:
+        """The change of score that moves a uniform policy as far as a change of 1 does under ``entropy``."""
+        return 1 / (n_actions * self.slope(th.tensor(1 / n_actions, dtype=th.float64)).item())
+
+    def inverse_at(self, p: float) -> float:
+        """φ⁻¹ of one number, remembered: every projection needs the same few."""
+        known = self.__dict__.setdefault("_known_inverses", {})
+        if p not in known:
+            known[p] = self.inverse(th.tensor(p, dtype=th.float64)).item()
+        return known[p]
+
+    def mass(self, u: Array) -> Array:
+        """max(φ(u), 0). φ is never called below its zero, so it need not be defined there."""
+        zero = self.inverse_at(0.0)
+        return th.where(u > zero, self.potential(u.clamp(min=zero)), 0.0).clamp(min=0.0)
+
+    def shift(self, gaps: Array, tolerance: float) -> Array:
+        """λ for scores whose maximum is 0, with actions on the first axis. Override it with a closed form."""
+        return find_shift(self, gaps, tolerance)
+
+    def solve(self, scores: Array) -> tuple[Array, Array]:
+        """The projection and scores + λ, in float64, for scores that are −∞ at illegal actions."""
+        tolerance = _TOLERANCE_FLOAT64 if scores.itemsize == 8 else _TOLERANCE_FLOAT32
+        # With actions first, a single row reduces to scalars, whose arithmetic is ten times cheaper.
+        gaps = cast(scores, "float64").swapaxes(0, -1)
+        gaps = gaps - largest(gaps)
+        shifted = gaps + self.shift(gaps, tolerance)
+        masses = self.mass(shifted)
+        return (masses / masses.sum(0)).swapaxes(0, -1), shifted.swapaxes(0, -1)
+
+    def validate(self) -> None:
+        """Check that ``inverse`` is increasing and inverts ``potential``: a mismatch would only learn badly."""
+        p = th.tensor([0.01, 0.1, 0.5, 1.0, 2.0], dtype=th.float64)
+        u = self.inverse(p)
+        if not (u.diff() > 0).all() or not th.allclose(self.potential(u), p, rtol=1e-5):
+            raise ValueError(f"mirror_map {self!r}: potential must be increasing, and inverse must be its inverse")
+        if math.isnan(self.inverse_at(0.0)):
+            raise ValueError(f"mirror_map {self!r}: inverse(0) must be a number or -inf, not NaN")
+
+
+class BuiltinMirrorMap(MirrorMap):
+    """A map that a short string names. Saved models hold the string."""
+
+    accepts_numpy = True
+    spec: str
+
+    def mass(self, u: Array) -> Array:
+        return at_least(self.potential(u), 0.0)
+
+    def __repr__(self) -> str:
+        return self.spec
+
+
+def _exclude(scores: th.Tensor, mask: th.Tensor | np.ndarray | None) -> th.Tensor:
+    if not scores.is_floating_point():
+        scores = scores.to(th.get_default_dtype())
+    if mask is None:
+        return scores
+    mask = th.as_tensor(mask, device=scores.device).bool()
+    if mask.shape[-1:] != scores.shape[-1:]:
+        raise ValueError(f"The mask has shape {tuple(mask.shape)}; expected length {scores.shape[-1]}, one per action")
+    if not th.compiler.is_exporting() and not mask.any(-1).all():
+        raise ValueError("A mask has no legal action")
+    return th.where(mask, scores, -math.inf)
+
+
+class _Projection(th.autograd.Function):
+    """The Jacobian is known in closed form, so autograd never enters the solver."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: th.Tensor, mirror_map: MirrorMap) -> th.Tensor:
+        probabilities, _ = mirror_map.solve(scores)
+        ctx.mirror_map, ctx.probabilities = mirror_map, probabilities
+        return probabilities.to(scores.dtype, copy=True)
+
+    @staticmethod
+    @th.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: th.Tensor) -> tuple[th.Tensor, None]:
+        sensitivity = ctx.mirror_map.sensitivity(ctx.probabilities)
+        # Off the support the incoming gradient may be infinite, as that of log p is.
+        on_support = th.where(sensitivity > 0, gradient, 0.0)
+        return (sensitivity * centre(on_support, sensitivity)).to(gradient.dtype), None
+
+
+def centre(values: th.Tensor, weights: th.Tensor) -> th.Tensor:
+    """``values`` less their weighted mean over the last axis."""
+    return values - (weights * values).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True)
