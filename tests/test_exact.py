@@ -1,0 +1,183 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from scipy import optimize, special
+
+from sb3_ampo import exact
+from sb3_ampo.mirror_maps import make_mirror_map
+from tests.maps import BUILT_IN, ShiftedExp
+
+UNIFORM = np.full(16, 1 / 16)
+
+
+@pytest.fixture(scope="module")
+def lake():
+    return exact.TabularMDP.from_env(gym.make("FrozenLake-v1"), gamma=0.9)
+
+
+def geometric(mdp, start=1.0):
+    nu = exact.mismatch(mdp)
+    return f"geometric:{start},{nu / (nu - 1)}"
+
+
+def test_frozen_lake_optimal_value(lake):
+    assert lake.optimal_value == pytest.approx(0.0688909049, abs=1e-10)
+
+
+def test_terminal_states_absorb():
+    cliff = exact.TabularMDP.from_env(gym.make("CliffWalking-v1"), gamma=0.9)
+    assert cliff.optimal_value == pytest.approx(-(1 - 0.9**13) / 0.1)  # 13 steps along the edge
+
+
+def test_visitation_distributions_give_the_value():
+    mdp, rng = exact.random_mdp(6, 3, seed=0), np.random.default_rng(0)
+    policy, rho = rng.dirichlet(np.ones(3), 6), rng.dirichlet(np.ones(18)).reshape(6, 3)
+    assert mdp.visitation(policy) @ (policy * mdp.rewards).sum(1) / 0.1 == pytest.approx(mdp.start @ mdp.values(policy))
+    assert (mdp.state_action_visitation(policy, rho) * mdp.rewards).sum() / 0.1 == pytest.approx(
+        (rho * mdp.q_values(policy)).sum()
+    )
+
+
+def test_the_env_samples_the_mdp():
+    mdp = exact.random_mdp(4, 2, gamma=0.5, seed=1)
+    env, returns = mdp.to_env(max_episode_steps=12), []
+    env.reset(seed=0)
+    for _ in range(1500):
+        env.reset()
+        returns.append(sum(0.5**t * env.step(1)[1] for t in range(12)))
+    expected = mdp.start @ mdp.values(np.eye(2)[[1] * 4])
+    assert np.mean(returns) == pytest.approx(expected, abs=4 * np.std(returns) / 1500**0.5)
+
+
+@pytest.mark.parametrize("spec", [*BUILT_IN, ShiftedExp()])
+def test_each_step_solves_the_proximal_problem(spec):
+    mdp, mirror_map = exact.random_mdp(3, 3, seed=2), make_mirror_map(spec)
+    trace = exact.ampo(mdp, spec, 0.3, n_iterations=2, ent_coef=0.2)
+    for old, new, q_values in zip(trace.policies[1], trace.policies[2], mdp.q_values(trace.policies[1]), strict=True):
+
+        def objective(p, old=old, q_values=q_values):
+            p = th.tensor(p)
+            return (mirror_map.divergence(p, th.tensor(old)) + 0.3 * 0.2 * mirror_map.h(p)).item() - 0.3 * q_values @ p.numpy()
+
+        simplex = optimize.LinearConstraint(np.ones(3), 1, 1)
+        best = optimize.minimize(objective, np.full(3, 1 / 3), bounds=[(1e-12, 1)] * 3, constraints=simplex, tol=1e-13)
+        np.testing.assert_allclose(new, best.x, atol=1e-4)
+
+
+def test_npg_is_the_step_on_theta():
+    mdp, features = exact.random_mdp(5, 3, seed=3), np.random.default_rng(3).normal(size=(5, 3, 4))
+    trace, theta, x = exact.npg(mdp, features, 0.5, n_iterations=5), np.zeros(4), features.reshape(15, 4)
+    for policy in trace.policies:
+        np.testing.assert_allclose(policy, special.softmax(features @ theta, axis=1), atol=1e-10)
+        d = mdp.state_action_visitation(policy, trace.rho).reshape(15, 1)
+        theta += 0.5 * np.linalg.solve(x.T @ (d * x), (d * x).T @ mdp.q_values(policy).ravel())
+
+
+def test_one_hot_npg_equals_entropy_ampo(lake):
+    expected = exact.ampo(lake, "entropy", 2.0, 30).policies
+    np.testing.assert_allclose(exact.npg(lake, np.eye(64).reshape(16, 4, 64), 2.0, 30).policies, expected, atol=1e-9)
+    np.testing.assert_allclose(exact.npg(lake, None, 2.0, 30).policies, expected, atol=1e-9)
+
+
+def test_a_linear_mdp_has_no_bias():
+    mdp, features = exact.random_linear_mdp(30, 4, 5, seed=4)
+    trace = exact.npg(mdp, features, "geometric:1,1.3", 60)
+    assert exact.bias_error(trace) < 1e-20
+    assert trace.gaps[-1] < 1e-10
+    assert exact.bias_error(exact.npg(mdp, features[..., :3], 1.0, 5)) > 1e-3
+
+
+@pytest.mark.parametrize("spec", BUILT_IN)
+@pytest.mark.parametrize(("seed", "error"), [(0, 0.0), (1, 0.0), (2, 1e-6)])
+def test_theorem_4_3(spec, seed, error):
+    mdp = exact.random_mdp(6, 3, gamma=0.7, seed=seed)
+    constant = exact.ampo(mdp, spec, 0.5, 60, error=error, seed=seed)
+    assert (constant.gaps[:-1].cumsum() / np.arange(1, 61) <= exact.average_gap_bound(constant)).all()
+    growing = exact.ampo(mdp, spec, geometric(mdp), 100, error=error, seed=seed)
+    bound = exact.last_gap_bound(growing)
+    assert (growing.gaps <= bound + 1e-12).all()
+    assert bound[-1] < growing.gaps[0]  # so the bound said something
+
+
+@pytest.mark.parametrize(("n_kept", "error"), [(4, 0.0), (4, 1e-4), (3, 0.0)])
+@pytest.mark.parametrize("seed", range(3))
+def test_theorem_4_7_and_lemma_5_2(seed, n_kept, error):
+    mdp, features = exact.random_linear_mdp(10, 3, 4, gamma=0.7, seed=seed)
+    trace = exact.npg(mdp, features[..., :n_kept], geometric(mdp), 80, error=error, seed=seed)
+    assert (trace.gaps <= exact.npg_gap_bound(trace) + 1e-12).all()
+    assert (np.diff(trace.values) >= -exact.improvement_bound(trace) - 1e-12).all()
+
+
+def test_constants_and_bounds_on_a_bandit_by_hand():
+    bandit = exact.TabularMDP(np.ones((1, 2, 1)), [[1.0, 0.0]], 0.5, [1.0])
+    trace = exact.ampo(bandit, "entropy", "geometric:1,2", 1, rho=[[0.25, 0.75]], error=0.01, seed=0)
+    c = 1 / 0.375  # v_0 = ρ/2 + π⁰/2, and π* sits on its first entry
+    assert (exact.mismatch(bandit), exact.initial_divergence(trace)) == pytest.approx((2, np.log(2)))
+    assert (exact.concentrability(trace), exact.relative_condition(trace)) == pytest.approx((c, 2))
+    floor, tau = 2 * 3 * np.sqrt(c * 0.01) / 0.5, 2 * np.sqrt(2 * 2 * 0.01 / 0.5)
+    assert exact.average_gap_bound(trace) == pytest.approx([2 * np.log(2) + 4 + floor])
+    assert exact.last_gap_bound(trace) == pytest.approx(np.array([2, 1]) * (1 + np.log(2)) + floor)
+    assert exact.npg_gap_bound(trace) == pytest.approx(np.array([4, 2]) + 2 * tau / 0.5)
+    assert exact.relative_condition(exact.npg(bandit, np.eye(2)[None], 1.0, 1, rho=[[0.25, 0.75]])) == pytest.approx(2)
+
+
+def test_injected_error_has_the_size_asked_for():
+    bandit = exact.TabularMDP(np.ones((1, 2, 1)), [[1.0, 0.0]], 0.5, [1.0])
+    policy = exact.npg(bandit, [[[1.0], [-1.0]]], 1.0, 1, error=0.04, seed=0).policy[0]
+    assert abs(np.log(policy[0] / policy[1]) / 2 - 0.5) == pytest.approx(0.2)  # the best w is 0.5
+
+
+def test_failed_premises_are_named(lake):
+    covered, costly = lake.with_start(UNIFORM), exact.TabularMDP(lake.transitions, lake.rewards - 1, 0.9, UNIFORM)
+    one_pair = np.eye(64)[0].reshape(16, 4)
+    for bound, trace, premise in [
+        (exact.average_gap_bound, exact.ampo(lake, n_iterations=3), "ν is infinite"),
+        (exact.average_gap_bound, exact.ampo(costly, n_iterations=3), "rewards"),
+        (exact.average_gap_bound, exact.ampo(covered, step_size="lin_1", n_iterations=3), "at least 1 times"),
+        (exact.average_gap_bound, exact.ampo(covered, n_iterations=3, ent_coef=0.1), "ent_coef"),
+        (exact.last_gap_bound, exact.ampo(covered, n_iterations=3), "times the last"),
+        (exact.npg_gap_bound, exact.npg(covered, None, "geometric:0.01,2", 3), "first step size"),
+        (exact.improvement_bound, exact.npg(covered, n_iterations=3, rho=one_pair), "κ is infinite"),
+    ]:
+        with pytest.raises(exact.PremiseError, match=premise):
+            bound(trace)
+
+
+@pytest.mark.parametrize("spec", ["entropy", "l2", "tsallis:0.5", "tsallis:3", "hyperbolic:1", "npg"])
+def test_a_step_that_doubles_2000_times_stays_finite(lake, spec):
+    if spec == "npg":
+        trace = exact.npg(lake, np.eye(64).reshape(16, 4, 64), "geometric:1,2", 2000)
+    else:
+        trace = exact.ampo(lake, spec, "geometric:1,2", 2000)
+    assert np.isfinite(trace.policies).all()
+    assert abs(trace.gaps[-1]) < 1e-9
+
+
+def test_geometric_steps_converge_far_sooner(lake):
+    assert exact.ampo(lake, "entropy", f"geometric:1,{1 / 0.9}", 70, mu=UNIFORM).gaps[-1] < 1e-9
+    assert exact.ampo(lake, "entropy", 1.0, 3000, mu=UNIFORM).gaps[-1] > 1e-9
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"transitions": np.ones((2, 2, 3))}, r"\(S, A, S\)"),
+        ({"transitions": np.ones((2, 2, 2))}, "transitions must sum to 1"),
+        ({"rewards": np.zeros(2)}, "rewards must have shape"),
+        ({"rewards": np.full((2, 2), np.nan)}, "NaN"),
+        ({"gamma": 1}, "gamma"),
+        ({"start": [2, -1]}, "start has a negative"),
+    ],
+)
+def test_bad_mdps(change, message):
+    good = {"transitions": np.full((2, 2, 2), 0.5), "rewards": np.zeros((2, 2)), "gamma": 0.9, "start": [1, 0]}
+    with pytest.raises(ValueError, match=message):
+        exact.TabularMDP(**good | change)
+
+
+def test_limits_and_unknown_models():
+    with pytest.raises(ValueError, match="the limit is"):
+        exact.random_mdp(10**6, 4)
+    with pytest.raises(ValueError, match="no known model"):
+        exact.TabularMDP.from_env(gym.make("CartPole-v1"), 0.9)
