@@ -1,0 +1,53 @@
+"""Running the networks over a batch: evaluation in chunks, and minibatch gradient steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch as th
+
+from sb3_ampo.common.observations import concatenate, count, take
+
+_CHUNK_ROWS = 1024
+
+
+@th.no_grad()
+def in_chunks(function: Callable[[Any], Sequence[th.Tensor]], inputs: Any) -> list[th.Tensor]:
+    """``function`` over all rows, a chunk at a time, so that activations stay small."""
+    chunks = [function(take(inputs, slice(start, start + _CHUNK_ROWS))) for start in range(0, count(inputs), _CHUNK_ROWS)]
+    return [concatenate(column) for column in zip(*chunks, strict=True)]
+
+
+@dataclass
+class Fitter:
+    """Takes gradient steps on minibatches that cover ``n_samples`` rows, reshuffling at each pass over the data."""
+
+    optimizer: th.optim.Optimizer
+    n_samples: int
+    batch_size: int
+    max_grad_norm: float | None
+
+    def fit(self, loss: Callable[..., th.Tensor], *columns: Any) -> float:
+        """Minimise ``loss(*minibatch)``, and return its mean over the steps."""
+        n_rows = count(columns[-1])
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        losses = []
+        for done in range(0, self.n_samples, n_rows):
+            order = th.randperm(n_rows, device=columns[-1].device)[: self.n_samples - done]
+            shuffled = [take(column, order) for column in columns]
+            # Equal parts: a last minibatch of one row would get a full step of its own.
+            n_batches = -(-len(order) // self.batch_size)
+            for index in range(n_batches):
+                rows = slice(index * len(order) // n_batches, (index + 1) * len(order) // n_batches)
+                value = loss(*(take(column, rows) for column in shuffled))
+                self._step(value, parameters)
+                losses.append(value.detach())
+        return th.stack(losses).mean().item()
+
+    def _step(self, loss: th.Tensor, parameters: list[th.Tensor]) -> None:
+        for parameter in parameters:
+            parameter.grad = None
+        loss.backward()
+        if self.max_grad_norm is not None:
+            th.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm, foreach=True)
+        self.optimizer.step()

@@ -1,0 +1,74 @@
+"""The perceptron behind both the scores and the critic."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.torch_layers import create_mlp
+from torch import nn
+
+_NUMPY_ACTIVATIONS: dict[type[nn.Module], Callable[[np.ndarray], np.ndarray]] = {
+    nn.Tanh: np.tanh,
+    nn.ReLU: partial(np.maximum, np.float32(0)),
+}
+
+
+class ScaledMlp(nn.Module):
+    """A perceptron whose outputs are ``scale * forward(x) + offset``, so that it learns numbers near 1 in any unit."""
+
+    scale: th.Tensor
+    offset: th.Tensor
+
+    def __init__(
+        self, n_inputs: int, n_outputs: int, widths: list[int], activation: type[nn.Module], layer_norm: bool
+    ) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential(
+            *create_mlp(n_inputs, 0, widths, activation, post_linear_modules=[nn.LayerNorm] if layer_norm else None)
+        )
+        # Zero outputs make the first policy uniform, and the first advantages exactly zero in any unit.
+        self.head = nn.Linear(widths[-1] if widths else n_inputs, n_outputs)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+        self.register_buffer("scale", th.ones(()))
+        self.register_buffer("offset", th.zeros(n_outputs))
+
+    def forward(self, features: th.Tensor) -> th.Tensor:
+        return self.head(self.hidden(features))
+
+    def outputs(self, features: th.Tensor) -> th.Tensor:
+        return self(features) * self.scale + self.offset
+
+    @th.no_grad()
+    def rescale(self, scale: float, offset: th.Tensor, preserve: bool = True) -> None:
+        """Change the unit and keep the outputs, as PopArt does (van Hasselt et al., 2016)."""
+        if preserve:
+            self.head.weight *= self.scale / scale
+            self.head.bias.copy_((self.head.bias * self.scale + (self.offset - offset)) / scale)
+        self.scale.fill_(scale)
+        self.offset.copy_(offset)
+
+    def to_numpy(self) -> Callable[[np.ndarray], np.ndarray] | None:
+        """``outputs`` for the present weights without torch's cost per call, or None for a layer that NumPy lacks."""
+        linears: list[Any] = list(self.hidden)[::2]
+        activations = [_NUMPY_ACTIVATIONS.get(type(m)) for m in list(self.hidden)[1::2]]
+        if not all(type(layer) is nn.Linear for layer in linears) or None in activations:
+            return None
+        layers = [(_array(m.weight.T), _array(m.bias[None]), f) for m, f in zip(linears, activations, strict=True) if f]
+        head_weight, head_bias = (
+            _array(self.head.weight.T * self.scale),
+            _array((self.head.bias * self.scale + self.offset)[None]),
+        )
+
+        def outputs(features: np.ndarray) -> np.ndarray:
+            for weight, bias, activation in layers:
+                features = activation(features.dot(weight) + bias)
+            return features.dot(head_weight) + head_bias
+
+        return outputs
+
+
+def _array(tensor: th.Tensor) -> np.ndarray:
+    return tensor.detach().contiguous().cpu().numpy()

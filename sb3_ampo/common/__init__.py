@@ -1,0 +1,1 @@
+"""What the agents share: spaces, the policy head, rollouts, step control and saving."""

@@ -1,0 +1,162 @@
+"""AMPO's and MDPO's updates."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+from benchmarks.envs import PixelCatch
+from sb3_ampo import AMPO, MDPO, GridExtractor, exact
+from sb3_ampo.ampo import ampo as ampo_module
+from sb3_ampo.ampo.policies import ADVANTAGE_GAIN
+from tests.envs import Cue, build
+from tests.maps import BUILT_IN, ShiftedExp, Softplus
+
+
+def with_exact_critic(agent, mdp, monkeypatch, **options):
+    """An agent on a table of scores, whose critic's fit is replaced by the true Q of its policy."""
+
+    def write_exact_q(policy, *_, **__):
+        probabilities = policy.action_probabilities(np.arange(mdp.n_states))
+        table = np.column_stack([mdp.values(probabilities), mdp.q_values(probabilities) / ADVANTAGE_GAIN])
+        policy.critic.head.weight.data[:] = th.as_tensor(table.T)
+        return 0.0
+
+    monkeypatch.setattr(ampo_module, "fit_critic", write_exact_q)
+    sgd = {"net_arch": [], "optimizer_class": th.optim.SGD, "optimizer_kwargs": {"momentum": 0.7}}
+    return build(agent, mdp.to_env(1), gamma=mdp.gamma, n_epochs=150, policy_kwargs=sgd, **AMPO.LITERAL | options)
+
+
+@pytest.mark.parametrize("spec", [*BUILT_IN, ShiftedExp()])
+@pytest.mark.parametrize("ent_coef", [0.0, 0.3])
+def test_the_literal_update_is_the_mirror_descent_step(spec, ent_coef, monkeypatch):
+    mdp = exact.random_mdp(3, 3, gamma=0.6, seed=0)
+    options = {"mirror_map": spec, "step_size": 1.5, "ent_coef": ent_coef}
+    model = with_exact_critic(AMPO, mdp, monkeypatch, learning_rate=0.5, action_weighting="uniform", **options)
+    for expected in exact.ampo(mdp, n_iterations=2, **options).policies[1:]:
+        np.testing.assert_allclose(model.learn(64).action_probabilities(np.arange(3)), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("spec", BUILT_IN)
+def test_mdpo_on_a_table_reaches_the_same_step(spec, monkeypatch):
+    mdp = exact.random_mdp(3, 3, gamma=0.6, seed=0)
+    model = with_exact_critic(MDPO, mdp, monkeypatch, learning_rate=0.5, mirror_map=spec, step_size=0.15)
+    expected = exact.ampo(mdp, spec, 0.15, 1).policy
+    assert np.abs(expected - 1 / 3).max() > 0.01
+    np.testing.assert_allclose(model.learn(64).action_probabilities(np.arange(3)), expected, atol=1e-3)
+
+
+def test_mdpo_follows_the_gradient_of_its_surrogate(monkeypatch):
+    """From a uniform policy, one SGD step on ⟨ηQ, π⟩ − KL moves each logit by its weight · π · η · advantage."""
+    bandit = exact.TabularMDP(np.ones((1, 3, 1)), [[1.0, 0.5, 0.0]], 0.0, [1.0])
+    model = with_exact_critic(MDPO, bandit, monkeypatch, learning_rate=0.1, step_size=3.0)
+    model.n_epochs = 1
+    moved = model.learn(64).policy.score_net.head.bias.detach()
+    th.testing.assert_close(moved, 0.1 / 3 * 3.0 * th.tensor([0.5, 0.0, -0.5]))
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+@pytest.mark.parametrize("spec", [*BUILT_IN, "hyperbolic:100", Softplus()])
+def test_every_map_learns_with_the_default_step(agent, spec):
+    env = Cue()
+    model = build(agent, env, mirror_map=spec).learn(1500)
+    assert model.action_probabilities(np.array(env.cues))[[0, 1], [0, 2]].min() > 0.7
+
+
+@pytest.mark.parametrize("weighting", ["taken", "Policy", "uniform", "mixture: 0.3"])
+def test_every_regression_distribution_learns(weighting):
+    env = Cue()
+    model = build(AMPO, env, action_weighting=weighting, state_weighting="discounted").learn(1500)
+    assert model.action_probabilities(np.array(env.cues))[[0, 1], [0, 2]].min() > 0.7
+
+
+def test_the_regression_distributions():
+    model = build(AMPO, Cue()).learn(512)
+    table, transitions = model._batch.table, model._batch.transitions
+    for model.action_weighting, expected in {
+        "taken": th.eye(3)[transitions.choices],
+        "policy": table.probabilities,
+        "uniform": th.full_like(table.probabilities, 1 / 3),
+        "mixture:0.3": 0.7 * table.probabilities + 0.1,
+    }.items():
+        th.testing.assert_close(model._action_weights(table, transitions), expected)
+
+
+@pytest.mark.parametrize("spec", ["entropy", "l2", "tsallis:0.5", Softplus()])
+def test_the_fast_path_samples_the_policy(spec):
+    model = build(AMPO, Cue(action_space=spaces.MultiDiscrete([3, 2])), mirror_map=spec, n_steps=3000, step_size=0)
+    model.policy.score_net.head.bias.data[:] = th.tensor([0.6, -0.9, 0.2, 0.0, 0.4, 9.0])
+    choices = model.learn(1).rollout_buffer.actions[:, 0]
+    frequencies = np.concatenate([np.bincount(choices[:, 0], minlength=3), np.bincount(choices[:, 1])]) / 3000
+    expected = model.action_probabilities(np.zeros(2))
+    np.testing.assert_allclose(frequencies, expected, atol=0.03)
+    assert ((frequencies == 0) == (expected == 0)).all()
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.GELU])
+def test_acting_computes_the_scores_that_training_does(activation):
+    model = build(AMPO, gym.make("CartPole-v1"), policy_kwargs={"activation_fn": activation}).learn(256)
+    observations = np.random.default_rng(0).normal(size=(9, 4)).astype(np.float32)
+    expected = model.policy.scores(th.as_tensor(observations)).detach()
+    assert expected.abs().max() > 0.01
+    np.testing.assert_allclose(model.policy.scorer()(observations), expected, atol=1e-5)
+
+
+def test_rescaling_keeps_the_outputs():
+    critic, features = build(AMPO, Cue()).learn(128).policy.critic, th.randn(5, 2)
+    before = critic.outputs(features)
+    critic.rescale(37.0, th.tensor([5.0, 0, 0, 0]))
+    th.testing.assert_close(critic.outputs(features), before)
+
+
+class Dense(BaseFeaturesExtractor):
+    def __init__(self, observation_space, features_dim):
+        super().__init__(observation_space, features_dim)
+        self.net = nn.Sequential(nn.Linear(2, features_dim), nn.BatchNorm1d(features_dim), nn.Tanh())
+
+    def forward(self, observations):
+        return self.net(observations)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_custom_extractors(shared):
+    extractor = {"features_extractor_class": Dense, "features_extractor_kwargs": {"features_dim": 8}}
+    policy_kwargs = extractor | {"share_features_extractor": shared, "net_arch": {"pi": [16], "vf": [32]}}
+    env = Cue()
+    model = build(AMPO, env, policy_kwargs=policy_kwargs).learn(1500)
+    assert model.predict(np.array(env.cues), deterministic=True)[0].tolist() == [0, 2]
+    assert sum(isinstance(module, Dense) for module in model.policy.modules()) == (1 if shared else 2)
+    before = model.action_probabilities(np.array(env.cues))
+    model._step_schedule = lambda *_: 0.0
+    np.testing.assert_array_equal(model.learn(128).action_probabilities(np.array(env.cues)), before)
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.Box(0, 1, (10, 10, 4), bool), spaces.Box(0, 255, (8, 8, 3), np.uint8), spaces.Box(-1, 1, (2, 5, 7))]
+)
+def test_cnn_policy_takes_small_grids(space):
+    env = Cue(space)
+    model = build(AMPO, env, policy="CnnPolicy").learn(1000)
+    assert isinstance(model.policy.features_extractor, GridExtractor)
+    assert model.policy.features_extractor.convolution.in_channels == min(space.shape)
+    assert model.predict(np.array(env.cues), deterministic=True)[0].tolist() == [0, 2]
+
+
+def test_cnn_policy_learns_from_pixels():
+    model = build(AMPO, PixelCatch(), policy="CnnPolicy", n_steps=256).learn(6000)
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+def test_the_defaults_learn_cartpole(agent):
+    model = agent("MlpPolicy", "CartPole-v1", seed=0, stats_window_size=10).learn(15_000)
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 250
+
+
+def test_replay_keeps_a_bounded_window():
+    model = build(AMPO, Cue(), replay_size=200).learn(1000)
+    assert sum(map(len, model._recent.rollouts)) == 192
+    assert len(build(AMPO, Cue(), replay_size=0).learn(200)._batch.transitions) == 64
