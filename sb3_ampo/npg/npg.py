@@ -1,0 +1,235 @@
+"""The NPGLogLinear agent."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
+
+from sb3_ampo.common.algorithm import MirrorDescentAlgorithm
+from sb3_ampo.common.buffers import MirrorRolloutBuffer, Transitions, check_memory
+from sb3_ampo.common.policies import log_probability
+from sb3_ampo.common.returns import lambda_returns
+from sb3_ampo.common.stepping import PolicyTable, X
+from sb3_ampo.descent import score_target
+from sb3_ampo.features import Features
+from sb3_ampo.features.builtin import default_features
+from sb3_ampo.npg import oracles
+from sb3_ampo.npg.design import Block, Design, condition_number
+from sb3_ampo.npg.policies import LinearPolicy, combine
+from sb3_ampo.parsing import choice, integer, number
+from sb3_ampo.schedules import ScheduleLike
+
+_TD_DEFAULTS = {"learning_rate": 1.0, "batch_size": 32, "n_epochs": 10}
+_REFIT_RIDGE = 1e-6
+
+
+@dataclass
+class _Batch:
+    transitions: Transitions
+    table: PolicyTable
+    features: Any
+    value_features: Any
+    values: th.Tensor
+    final_values: th.Tensor
+
+
+class NPGLogLinear(MirrorDescentAlgorithm):
+    """Natural policy gradient with a log-linear policy (Alfano and Rebeschini, 2022): θ ← θ + ηŵ.
+
+    Arguments that are not listed mean what they do in ``AMPO``.
+
+    :param policy: ``"LinearPolicy"``
+    :param features: ``"one_hot"``, ``"linear"``, ``"fourier:3"``, ``"rff:256"``, ``"tiles:8,8"``, or a
+        ``StateFeatures`` or ``JointFeatures`` object. None chooses by the observation space
+    :param oracle: how ŵ is found: ``"least_squares"``, ``"lstd"`` or ``"td"``
+    :param ridge: the penalty that keeps ``"least_squares"`` and ``"lstd"`` finite, against the mean squared error
+    :param baseline: fit Q as V(s) + wᵀ(x(s, a) − E_π x); if false, as the paper's wᵀx(s, a)
+    :param first_action: ``"uniform"`` draws each episode's first action uniformly, and not from the ``"policy"``
+    :param learning_rate: for ``"td"`` only, relative to the features' squared norm (1.0)
+    :param batch_size: for ``"td"`` only (32)
+    :param n_epochs: for ``"td"`` only (10)
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LinearPolicy": LinearPolicy}
+    algorithm_name = "NPGLogLinear"
+    default_rollout_size = 1024
+    default_divergence = 0.04
+    _fixed_after_saving = ("n_bins", "features")
+    policy: LinearPolicy  # type: ignore[assignment]
+
+    LITERAL: ClassVar[dict[str, Any]] = {
+        "normalize_advantage": False,
+        "baseline": False,
+        "state_weighting": "discounted",
+        "first_action": "uniform",
+    }
+    """The options under which ŵ fits Q itself under d_ρ, as in the paper."""
+
+    def __init__(
+        self,
+        policy: str | type[LinearPolicy],
+        env: GymEnv | str | None,
+        *,
+        features: str | Features | None = None,
+        oracle: str = "least_squares",
+        step_size: ScheduleLike | None = None,
+        n_steps: int | None = None,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.9,
+        ridge: float | None = None,
+        ent_coef: float = 0.0,
+        normalize_advantage: bool = True,
+        baseline: bool = True,
+        state_weighting: str = "visits",
+        first_action: str = "policy",
+        n_bins: int | None = None,
+        learning_rate: ScheduleLike | None = None,
+        batch_size: int | None = None,
+        n_epochs: int | None = None,
+        rollout_buffer_class: type[MirrorRolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(policy, env, locals() | {"max_grad_norm": None})
+        self.features = features
+        self.oracle = oracle
+        self.ridge = ridge
+        self.first_action = first_action
+        self.batch_size = batch_size
+        self.n_epochs = n_epochs
+        if _init_setup_model:
+            self._setup_model()
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        self.oracle = choice("oracle", self.oracle, oracles.ORACLES)
+        self.first_action = choice("first_action", self.first_action, ("policy", "uniform"))
+        if self.features is None:
+            self.features = default_features(self.observation_space)  # saved by name, in case the default changes
+        self.ridge = None if self.ridge is None else number("ridge", self.ridge, above=True)
+        self.batch_size = None if self.batch_size is None else integer("batch_size", self.batch_size)
+        self.n_epochs = None if self.n_epochs is None else integer("n_epochs", self.n_epochs)
+        for name in ["ridge"] if self.oracle == "td" else _TD_DEFAULTS:
+            if getattr(self, name):  # a learning rate of 0 passes: the Zoo loads every model with it
+                raise ValueError(f"{name} has no effect with oracle={self.oracle!r}; step_size sets the policy's step")
+
+    def _td_option(self, name: str) -> Any:
+        return _TD_DEFAULTS[name] if getattr(self, name) is None else getattr(self, name)
+
+    def _setup_lr_schedule(self) -> None:
+        self._schedule_learning_rate(self._td_option("learning_rate"))
+
+    def _make_policy(self) -> LinearPolicy:
+        policy = self._instantiate_policy(features=self.features, n_bins=self.n_bins)
+        check_memory(f"n_steps={self.n_steps:,} with these features", 8 * policy.numbers_per_step * self.n_steps * self.n_envs)
+        return policy
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy"], []
+
+    @th.no_grad()
+    def _evaluate_rollout(self, rollout: Transitions) -> None:
+        policy = self.policy
+        features, value_features = policy.encode(rollout.observations)
+        table = PolicyTable.of(policy, policy.scores_from(features, policy.theta), rollout.legal, self._state_weights(rollout))
+        values = combine(value_features, policy.value_weights)[:, 0]
+        final_values = policy.predict_values(rollout.final_observations)[:, 0] if rollout.cut_short.any() else values[:0]
+        self._batch = _Batch(rollout, table, features, value_features, values, final_values)
+        returns = self._returns(values, values, final_values)
+        self.rollout_buffer.store_estimates(values, returns, log_probability(table.probabilities, rollout.choices))
+
+    def _returns(self, q_taken: th.Tensor, values: th.Tensor, final_values: th.Tensor) -> th.Tensor:
+        rollout = self._batch.transitions
+        discounts, traces = self.gamma * ~rollout.terminated, self.gae_lambda * rollout.continues
+        return lambda_returns(rollout.rewards, discounts, rollout.following(values, final_values), q_taken, traces)
+
+    @th.no_grad()
+    def _update(self) -> None:
+        """Ask the oracle for ŵ, then take the step θ ← θ + ηŵ."""
+        batch, policy = self._batch, self.policy
+        if self._scheduled_step() > 0 and policy.features.adapt(batch.transitions.observations):
+            self._refit_to_new_features(batch)
+        returns = self._fit_q(batch)
+        q_values = batch.table.only_legal(policy.scores_from(batch.features, policy.q_weights))
+        spread = batch.table.advantage_spread(q_values, returns - combine(batch.value_features, policy.value_weights)[:, 0])
+        unit = spread if self.normalize_advantage and spread > 0 else 1.0
+
+        def move(step_size: float) -> th.Tensor:
+            policy.theta.copy_(score_target(policy.theta, policy.q_weights / unit, step_size, self.ent_coef))
+            return policy.scores_from(batch.features, policy.theta)
+
+        self._take_step(batch.table, q_values / unit, spread / unit, move)
+        self._n_updates += 1
+
+    def _fit_q(self, batch: _Batch) -> th.Tensor:
+        """Put ŵ in the policy's ``q_weights``, renew V, and return the λ-returns that they fit."""
+        policy, table = self.policy, batch.table
+        ridge = self.ridge or X["ridge"]
+        row_weights = table.state_weights.double().cpu().numpy()
+        taken = table.taken(batch.transitions.choices)
+        value_block = Block.of(batch.value_features, th.ones_like(batch.values[:, None]))
+        if self.baseline:
+            policy.q_weights.mul_(X["keep"])  # advantages shrink toward zero, and V toward its last estimate
+            blocks = [value_block, self._action_block(taken - table.probabilities)]
+            fitted, expectation = [policy.value_weights, policy.q_weights], value_block
+        else:
+            blocks = [self._action_block(taken)]
+            fitted, expectation = [policy.q_weights], self._action_block(table.probabilities)
+        design = Design(blocks)
+
+        def returns_of(weights: np.ndarray) -> np.ndarray:
+            q_taken, values = design.apply(weights), expectation.apply(design.split(weights)[0])
+            on_device = (th.as_tensor(array, device=self.device).double() for array in (q_taken, values, batch.final_values))
+            return self._returns(*on_device).cpu().numpy()
+
+        start = np.concatenate([block.read(weights) for block, weights in zip(blocks, fitted, strict=True)])
+        if self.oracle == "least_squares":
+            returns = self.rollout_buffer.to_rows(self.rollout_buffer.returns).cpu().numpy()
+            solution = oracles.least_squares(design, returns, row_weights, start, ridge)
+        else:
+            solution = self._bootstrapping_oracle(oracles.Evaluation(design, row_weights, start, returns_of), ridge)
+            returns = returns_of(solution)
+        for block, weights, part in zip(blocks, fitted, design.split(solution), strict=True):
+            block.write(weights, part)
+        if not self.baseline:  # E_π Q needs a mask, which a truncated state no longer has
+            _regress(value_block, policy.value_weights, expectation.apply(solution), row_weights, ridge)
+        self.logger.record("train/regression_error", float(row_weights @ (design.apply(solution) - returns) ** 2))
+        self.logger.record("train/condition_number", condition_number(blocks[0], ridge))
+        return th.as_tensor(returns, device=self.device)
+
+    def _bootstrapping_oracle(self, problem: oracles.Evaluation, ridge: float) -> np.ndarray:
+        if self.oracle == "lstd":
+            return oracles.lstd(problem, ridge)
+        learning_rate = self.lr_schedule(self._current_progress_remaining)
+        self.logger.record("train/learning_rate", learning_rate)
+        return oracles.td(problem, learning_rate, self._td_option("batch_size"), self._td_option("n_epochs"))
+
+    def _action_block(self, mix: th.Tensor) -> Block:
+        """Rows Σₐ mix(a)·x(s, a)."""
+        return Block.of(
+            self._batch.features, self.policy.layout.flatten(mix) if self.policy.features.joint else mix.flatten(1)
+        )
+
+    def _refit_to_new_features(self, batch: _Batch) -> None:
+        """After the features' scaling has changed, find the weights that keep the policy and V as they were."""
+        policy, table = self.policy, batch.table
+        batch.features, batch.value_features = policy.encode(batch.transitions.observations)
+        row_weights = table.state_weights.double().cpu().numpy()
+        value_block = Block.of(batch.value_features, th.ones_like(batch.values[:, None]))
+        _regress(value_block, policy.value_weights, batch.values.cpu().numpy(), row_weights, _REFIT_RIDGE)
+        for theta, scores in zip(policy.theta.T, table.scores.flatten(1).T, strict=True):
+            _regress(value_block, theta[:, None], scores.cpu().numpy(), row_weights, _REFIT_RIDGE)
+
+
+def _regress(block: Block, weights: th.Tensor, targets: np.ndarray, row_weights: np.ndarray, ridge: float) -> None:
+    block.write(weights, oracles.least_squares(Design([block]), targets, row_weights, block.read(weights), ridge))
