@@ -1,0 +1,84 @@
+"""Argument parsing. Each command's module is imported only when it runs, so that help is instant."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from sb3_ampo import __version__
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = _make_parser()
+    arguments, rest = parser.parse_known_args(argv[:2] if argv[:1] == ["zoo"] else argv)
+    if arguments.command == "zoo":
+        arguments.flags = argv[2:]
+    elif arguments.command in ("train", "evaluate") and not any(word.startswith("--") for word in rest):
+        arguments.options += rest  # argparse takes only one unbroken run of positionals
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    from gymnasium.error import Error as GymnasiumError
+
+    try:
+        return import_module(f"sb3_ampo.cli.{arguments.command}").run(arguments)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except (ValueError, TypeError, OSError, ImportError, GymnasiumError) as error:
+        if arguments.traceback:
+            raise
+        print(f"sb3-ampo {arguments.command}: error: {error}", file=sys.stderr)
+        return 2
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="sb3-ampo", description="Policy mirror descent for Stable-Baselines3.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--traceback", action="store_true", help="on an error, show where it was raised")
+
+    train = commands.add_parser("train", parents=[common], help="train one agent, save it and evaluate it")
+    train.add_argument("--env", default="CartPole-v1", help="an env id, or module:Env-v0 (default: %(default)s)")
+    train.add_argument("--algo", default="ampo", help="ampo, mdpo or npg (default: %(default)s)")
+    train.add_argument("--timesteps", default=50_000, help="env steps to train for (default: %(default)s)")
+    train.add_argument("--seed", help="default: a random one")
+    train.add_argument("--config", default="defaults", help="start from the `defaults`, or from the env's `zoo` config")
+    train.add_argument("--out", type=Path, help="a new folder for the model and its log (default: one under runs/)")
+    train.add_argument("--eval-episodes", default=10, help="greedy episodes at the end; 0 for none (default: %(default)s)")
+    train.add_argument("options", nargs="*", metavar="name=value", help="agent options, such as mirror_map=l2 or n_envs=8")
+
+    evaluate = commands.add_parser("evaluate", parents=[common], help="run a saved agent and print its returns")
+    evaluate.add_argument("model", type=Path, help="a folder that `train` wrote, or a saved model")
+    evaluate.add_argument("--env", help="default: the env that `train` used")
+    evaluate.add_argument("--episodes", default=10, help="default: %(default)s")
+    evaluate.add_argument("--seed", help="default: a random one")
+    evaluate.add_argument("--sampled", action="store_true", help="sample actions, instead of taking the likeliest")
+    evaluate.add_argument("options", nargs="*", metavar="name=value", help="options to change, such as device=cuda")
+
+    compare = commands.add_parser("compare", parents=[common], help="compare agents over envs and seeds")
+    compare.add_argument("file", nargs="?", type=Path, help="a YAML file of these settings; flags replace its values")
+    compare.add_argument("--env", dest="envs", action="append", help="an env id, or module:Env-v0; repeat for more")
+    compare.add_argument(
+        "--agent", dest="agents", action="append", help='such as ppo or "ampo mirror_map=l2"; repeat for more'
+    )
+    compare.add_argument("--seeds", help="how many (default: 5)")
+    compare.add_argument("--first-seed", help="default: 0")
+    compare.add_argument("--timesteps", help="the budget of each run (default: 100000)")
+    compare.add_argument("--config", help="each agent's `defaults`, or its `zoo` config")
+    compare.add_argument("--eval-episodes", help="after each run, greedy and again sampled (default: 10)")
+    compare.add_argument("--threshold", help="the return to time (default: the env's reward_threshold)")
+    compare.add_argument("--stop-at-threshold", action="store_true", default=None, help="end each run when it gets there")
+    compare.add_argument("--out", type=Path, default=Path("results"), help="default: %(default)s")
+    where = compare.add_mutually_exclusive_group()
+    where.add_argument("--jobs", help="runs at a time (default: one for each core)")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+
+    zoo = commands.add_parser("zoo", help="run an RL Zoo script, with its own flags and our agents")
+    zoo.add_argument("script", choices=("train", "enjoy", "plot_train", "all_plots", "plot_from_file"))
+    zoo.set_defaults(traceback=False)
+    return parser

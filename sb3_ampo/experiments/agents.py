@@ -1,0 +1,100 @@
+"""Agents, ours and their peers, from a name and plain-data options."""
+
+import inspect
+import re
+from importlib import import_module
+from importlib.resources import files
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import yaml
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ampo.experiments.envs import ENV_OPTIONS
+from sb3_ampo.experiments.options import plain
+from sb3_ampo.extras import locate, require
+from sb3_ampo.parsing import choice, number, refuse_unknown
+
+OUR_ALGORITHMS = {"ampo": "AMPO", "mdpo": "MDPO", "npg": "NPGLogLinear"}
+_SB3_ALGORITHMS = {"ppo": "PPO", "a2c": "A2C"}
+_CONTRIB_ALGORITHMS = {"trpo": "TRPO", "maskable_ppo": "MaskablePPO"}
+ALGORITHMS = OUR_ALGORITHMS | _SB3_ALGORITHMS | _CONTRIB_ALGORITHMS
+
+_SET_BY_THE_RUN = ("env", "seed", "verbose", "tensorboard_log", "_init_setup_model")
+
+
+def algorithm_class(name: str) -> type[BaseAlgorithm]:
+    name = choice("algorithm", name, ALGORITHMS)
+    if name in _CONTRIB_ALGORITHMS:
+        return getattr(require("sb3_contrib", "compare"), ALGORITHMS[name])
+    return getattr(import_module("sb3_ampo" if name in OUR_ALGORITHMS else "stable_baselines3"), ALGORITHMS[name])
+
+
+def default_options(algorithm: str) -> dict[str, Any]:
+    """Every constructor argument that a run may set, with its default."""
+    parameters = inspect.signature(algorithm_class(algorithm)).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty and p.name not in _SET_BY_THE_RUN}
+    # With one thread and small networks the CPU is the faster device, and timings stay comparable.
+    return defaults | {"policy": None, "device": "cpu"}
+
+
+def zoo_config_path(algorithm: str) -> Path:
+    if algorithm in OUR_ALGORITHMS:
+        return Path(str(files("sb3_ampo.zoo_configs") / f"{algorithm}.yml"))
+    # Found, not imported: importing the Zoo replaces Gymnasium's TimeLimit.
+    return locate("rl_zoo3", "zoo") / "hyperparams" / f"{algorithm}.yml"
+
+
+def zoo_options(algorithm: str, env_id: str) -> dict[str, Any]:
+    """The Zoo entry for an env, or else the ``default`` entry."""
+    path = zoo_config_path(algorithm)
+    entries = yaml.safe_load(path.read_bytes()) if path.exists() else {}
+    entry = entries.get(env_id.rpartition(":")[2], entries.get("default"))
+    if entry is None:
+        raise ValueError(f"The Zoo has no {algorithm} config for {env_id}; use config=defaults")
+    return plain(entry)
+
+
+def make_agent(algorithm: str, env: VecEnv, options: dict[str, Any], **run_arguments: Any) -> BaseAlgorithm:
+    """Build an agent. ``options`` may hold env options too, which ``make_env`` has used."""
+    agent_class = algorithm_class(algorithm)
+    arguments = {name: _live(name, value) for name, value in options.items() if name not in ENV_OPTIONS}
+    if algorithm not in OUR_ALGORITHMS:  # ours refuse unknown options themselves, and say more
+        refuse_unknown(agent_class.__name__, arguments, default_options(algorithm))
+        arguments = {name: _peer_schedule(name, value) for name, value in arguments.items()}
+    if reserved := [name for name in arguments if name in _SET_BY_THE_RUN]:
+        raise ValueError(f"{reserved[0]} is set by the command, and cannot be an agent option")
+    policy = arguments.pop("policy", None) or _default_policy(algorithm, env.observation_space)
+    policy = resolve_name(policy) if "." in policy else choice("policy", policy, agent_class.policy_aliases)
+    return agent_class(policy, env, **arguments, **run_arguments)
+
+
+def _default_policy(algorithm: str, space: spaces.Space) -> str:
+    if algorithm == "npg":
+        return "LinearPolicy"
+    if isinstance(space, spaces.Dict):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if is_image_space(space) else "MlpPolicy"
+
+
+def _live(name: str, value: Any) -> Any:
+    """Classes in place of their names: ``nn.ReLU``, ``th.optim.SGD``, ``my_module.MyExtractor``."""
+    if isinstance(value, dict):
+        return {key: _live(key, item) for key, item in value.items()}
+    if isinstance(value, str) and name.endswith(("_class", "_fn")):
+        try:
+            return resolve_name(re.sub(r"^th\.", "torch.", re.sub(r"^nn\.", "torch.nn.", value)))
+        except (ImportError, AttributeError) as error:
+            raise ValueError(f"{name}: cannot import {value!r}; write it like nn.ReLU or my_module.MyClass") from error
+    return value
+
+
+def _peer_schedule(name: str, value: Any) -> Any:
+    if isinstance(value, str) and value.lower().startswith("lin_"):
+        return LinearSchedule(number(name, value[4:]), 0.0, 1.0)
+    return value
