@@ -1,0 +1,5 @@
+"""Scripts and settings behind the published figures."""
+
+from pathlib import Path
+
+RESULTS = Path(__file__).parent / "results"

@@ -1,0 +1,1 @@
+"""The theorems beside what really happens."""
