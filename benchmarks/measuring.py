@@ -41,7 +41,9 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def publish(name: str, sections: dict[str, str]) -> None:
-    versions = f"Python {platform.python_version()}, torch {th.__version__}, SB3 {stable_baselines3.__version__}, one thread.\n"
+    versions = (
+        f"Python {platform.python_version()}, torch {th.__version__}, SB3 {stable_baselines3.__version__}, one thread.\n"
+    )
     text = "\n".join([versions, *(f"## {title}\n\n{table}" for title, table in sections.items())])
     write_text(RESULTS / f"{name}.md", text)
     print(text)

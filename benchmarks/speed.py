@@ -43,7 +43,9 @@ def race(models: dict[str, BaseAlgorithm], peers: list[str], n_rounds: int) -> s
         + ["{1:.1f} ({0:.1f} to {2:.1f})".format(*np.percentile(times[peer] / own, [25, 50, 75])) for peer in peers]
         for name, own in times.items()
     ]
-    return markdown_table(["Agent", "Steps/s", *(f"Times {peer}: median of {n_rounds} rounds (quartiles)" for peer in peers)], rows)
+    return markdown_table(
+        ["Agent", "Steps/s", *(f"Times {peer}: median of {n_rounds} rounds (quartiles)" for peer in peers)], rows
+    )
 
 
 def breakdown(text: str) -> list[str]:

@@ -52,10 +52,10 @@ def _shared_space(trial: "Trial") -> dict[str, Any]:
 def _neural_space(trial: "Trial") -> dict[str, Any]:
     # No policy_kwargs: the Zoo would replace the config's with them, not merge the two.
     return _shared_space(trial) | {
-        "learning_rate": trial.suggest_float("learning_rate", 2e-4, 5e-3, log=True),
+        "learning_rate": trial.suggest_float("learning_rate", 5e-4, 1e-2, log=True),
         "batch_size": 2 ** trial.suggest_int("log2_batch_size", 6, 9),
         "n_epochs": trial.suggest_int("n_epochs", 2, 16, log=True),
-        "score_decay": trial.suggest_float("score_decay", 0.0005, 0.05, log=True),
+        "score_decay": trial.suggest_float("score_decay", 0.002, 0.15, log=True),
     }
 
 

@@ -27,6 +27,7 @@ def with_exact_critic(agent, mdp, monkeypatch, **options):
 
     monkeypatch.setattr(ampo_module, "fit_critic", write_exact_q)
     sgd = {"net_arch": [], "optimizer_class": th.optim.SGD, "optimizer_kwargs": {"momentum": 0.7}}
+    options["learning_rate"] /= ampo_module.SCORE_LEARNING_SHARE
     return build(agent, mdp.to_env(1), gamma=mdp.gamma, n_epochs=150, policy_kwargs=sgd, **AMPO.LITERAL | options)
 
 

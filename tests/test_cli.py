@@ -23,7 +23,9 @@ def printed_return(capsys):
 
 @pytest.mark.parametrize("algo", ["ampo", "MDPO", "npg"])
 def test_train_then_evaluate(algo, tmp_path, capsys):
-    assert main(["train", "n_steps=64", "--env", CUE, "--algo", algo, "--timesteps", "5e2", "--seed", "0", "normalize=true"]) == 0
+    assert (
+        main(["train", "n_steps=64", "--env", CUE, "--algo", algo, "--timesteps", "5e2", "--seed", "0", "normalize=true"]) == 0
+    )
     (folder,) = (tmp_path / "runs").iterdir()
     output = capsys.readouterr().out
     assert f"runs/{folder.name}/model.zip" in output and "episodes: 1.00" in output
@@ -81,7 +83,13 @@ def test_bad_input_is_named_and_leaves_no_files(command, message, tmp_path, caps
 
 
 def test_options_as_people_type_them():
-    words = ["learning_rate = 3e-4", "mirror_map=tsallis:", "1.5", "policy_kwargs=dict(net_arch=[8, 8],", "activation_fn=nn.Tanh)"]
+    words = [
+        "learning_rate = 3e-4",
+        "mirror_map=tsallis:",
+        "1.5",
+        "policy_kwargs=dict(net_arch=[8, 8],",
+        "activation_fn=nn.Tanh)",
+    ]
     assert parse_options([*words, "baseline=False"]) == {
         "learning_rate": 3e-4,
         "mirror_map": "tsallis: 1.5",

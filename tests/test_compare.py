@@ -118,7 +118,12 @@ def test_yaml_as_people_save_it_equals_the_flags(encoding, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("seeds: 1\nseeds: 2", "twice"), ("- ampo", "mapping"), ("seed: 1", "Did you mean 'seeds'"), ("envs: [a", "not valid YAML")],
+    [
+        ("seeds: 1\nseeds: 2", "twice"),
+        ("- ampo", "mapping"),
+        ("seed: 1", "Did you mean 'seeds'"),
+        ("envs: [a", "not valid YAML"),
+    ],
 )
 def test_bad_yaml(text, message, tmp_path):
     (tmp_path / "plan.yml").write_text(text)
@@ -136,7 +141,14 @@ def test_the_figures_of_a_run_worked_out_on_paper():
     """Episode n ends at step 10n and second n with return n. Those after the budget of 1,000 steps do not count."""
     n = np.arange(1, 111)
     episodes = {"steps": 10 * n, "seconds": n, "returns": n}
-    result = {"episodes": episodes, "settings": {"timesteps": 1000}, "steps": 1100, "seconds": 110, "greedy": [1], "sampled": [2]}
+    result = {
+        "episodes": episodes,
+        "settings": {"timesteps": 1000},
+        "steps": 1100,
+        "seconds": 110,
+        "greedy": [1],
+        "sampled": [2],
+    }
     figures = measure(result, threshold=30)
     assert (figures["final_return"], figures["area_under_curve"]) == (90.5, 50.5)
     assert (figures["steps_to_threshold"], figures["seconds_to_threshold"]) == (400, 40)  # episodes 21 to 40 average 30.5

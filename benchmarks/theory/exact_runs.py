@@ -45,8 +45,14 @@ def rates(figure: Figure, n_iterations: int = 1000) -> str:
 def floor(figure: Figure, n_iterations: int = 400, n_seeds: int = 5) -> str:
     errors, (linear, features) = np.logspace(-6, -1, 6), exact.random_linear_mdp(20, 4, 8, seed=0)
     runs = {
-        "AMPO": (lambda **noise: exact.ampo(MDP, "entropy", slowest_geometric(MDP), n_iterations, **noise), exact.last_gap_bound),
-        "NPG": (lambda **noise: exact.npg(linear, features, slowest_geometric(linear), n_iterations, **noise), exact.npg_gap_bound),
+        "AMPO": (
+            lambda **noise: exact.ampo(MDP, "entropy", slowest_geometric(MDP), n_iterations, **noise),
+            exact.last_gap_bound,
+        ),
+        "NPG": (
+            lambda **noise: exact.npg(linear, features, slowest_geometric(linear), n_iterations, **noise),
+            exact.npg_gap_bound,
+        ),
     }
     rows = []
     for panel, (name, (run, bound)) in zip(figure.subplots(1, 2), runs.items(), strict=True):

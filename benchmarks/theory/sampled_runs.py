@@ -36,7 +36,13 @@ def _npg_costs(n_states: int, seed: int, share: float) -> tuple[float, float]:
     """Exact iterations, and samples, until the gap is a share of the first."""
     mdp, features = exact.random_linear_mdp(n_states, 4, 8, GAMMA, seed)
     gaps = exact.npg(mdp, features, STEP_SIZE, N_UPDATES).gaps
-    options = {"step_size": STEP_SIZE, "gamma": GAMMA, "n_steps": ROLLOUT, "seed": seed, "oracle": "lstd"} | NPGLogLinear.LITERAL
+    options = {
+        "step_size": STEP_SIZE,
+        "gamma": GAMMA,
+        "n_steps": ROLLOUT,
+        "seed": seed,
+        "oracle": "lstd",
+    } | NPGLogLinear.LITERAL
     model = NPGLogLinear("LinearPolicy", mdp.to_env(), features=TableFeatures(features), **options)
     updates = next((n for n, gap in enumerate(islice(true_gaps(model, mdp), 100)) if gap < share * gaps[0]), np.inf)
     return first_below(gaps, share * gaps[0]), updates * ROLLOUT
@@ -56,7 +62,13 @@ def states(figure: Figure) -> str:
 
 def width(figure: Figure) -> str:
     mdp, panel, rows = exact.random_mdp(20, 4, GAMMA, seed=0), figure.subplots(), []
-    options = {"step_size": STEP_SIZE, "gamma": GAMMA, "n_steps": ROLLOUT, "gae_lambda": 0.5, "learning_rate": 0.2} | AMPO.LITERAL
+    options = {
+        "step_size": STEP_SIZE,
+        "gamma": GAMMA,
+        "n_steps": ROLLOUT,
+        "gae_lambda": 0.5,
+        "learning_rate": 0.5,
+    } | AMPO.LITERAL
     for n_units in (2, 16, 128):
         layers = {"net_arch": {"pi": [n_units], "vf": []}, "activation_fn": th.nn.ReLU, "optimizer_class": th.optim.SGD}
         models = [AMPO("MlpPolicy", mdp.to_env(), n_epochs=20, policy_kwargs=layers, seed=seed, **options) for seed in SEEDS]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import update_learning_rate
 from torch.nn import functional as F
 
 from sb3_ampo.ampo.critic import Batch, evaluate, fit_critic
@@ -18,19 +19,41 @@ from sb3_ampo.common.algorithm import MirrorDescentAlgorithm
 from sb3_ampo.common.buffers import MirrorRolloutBuffer, Transitions, bytes_per_step, check_memory
 from sb3_ampo.common.observations import take, update_encoder
 from sb3_ampo.common.saving import as_plain_data
-from sb3_ampo.common.stepping import PolicyTable, X
+from sb3_ampo.common.stepping import PolicyTable
 from sb3_ampo.descent import score_target
 from sb3_ampo.mirror_maps import MirrorMap
 from sb3_ampo.parsing import integer, number, split_choice
 from sb3_ampo.schedules import ScheduleLike
 
 DEFAULT_ACTION_WEIGHTING = "mixture:0.1"
+# The scores start each fit close to their target, and the optimizer's noise would move the policy more than the step does.
+SCORE_LEARNING_SHARE = 0.2
 _DEFAULT_REPLAY_STEPS = 16_384
 _DEFAULT_REPLAY_BYTES = 256 * 2**20
 
 
 class AMPO(MirrorDescentAlgorithm):
-    """Approximate Mirror Policy Optimization (Alfano, Yuan and Rebeschini, 2023)."""
+    """Approximate Mirror Policy Optimization (Alfano, Yuan and Rebeschini, 2023).
+
+    Arguments that are not listed mean what they do in SB3's PPO.
+
+    :param learning_rate: the critic's; the score network gets a fifth of it
+    :param n_steps: steps per env in a rollout. None shares 512 among the envs
+    :param n_epochs: each network sees this many rollouts' worth of rows in an update
+    :param gae_lambda: the λ of the critic's Retrace targets
+    :param mirror_map: ``"entropy"``, ``"l2"``, ``"tsallis:q"``, ``"hyperbolic:b"``, or a ``MirrorMap``
+    :param step_size: η, as a number, ``"lin_x"``, ``"geometric:start,ratio"``, ``"divergence:x"`` or an SB3 schedule.
+        None is a divergence that suits the map
+    :param ent_coef: regularises each step by the map's own h
+    :param score_decay: the share of the old scores that each update drops
+    :param normalize_advantage: divide Q by the advantages' spread
+    :param advantage_clip: in units of the critic's own spread; None for no clipping
+    :param baseline: take per-state constants out of the target
+    :param action_weighting: the regression's weights: ``"taken"``, ``"policy"``, ``"uniform"`` or ``"mixture:x"``
+    :param state_weighting: ``"visits"``, or ``"discounted"`` by γ to the power of the step in the episode
+    :param replay_size: steps of recent rollouts to keep. None is 16,384, or what fits in 256 MiB
+    :param n_bins: grid points for each dimension of a Box action
+    """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
@@ -140,10 +163,11 @@ class AMPO(MirrorDescentAlgorithm):
         n_latest = len(latest_returns)
         batch.returns[:n_latest] = latest_returns  # a callback may have edited them
         self._update_learning_rate(policy.optimizer)
+        learning_rate = self.lr_schedule(self._current_progress_remaining)
         self._n_updates += self.n_epochs
         fitter = Fitter(policy.optimizer, self.n_epochs * n_latest, min(self.batch_size, n_latest), self.max_grad_norm)
         # At a zero step nothing that the scores depend on may move.
-        still = self._scheduled_step() == 0 or self.lr_schedule(self._current_progress_remaining) == 0
+        still = self._scheduled_step() == 0 or learning_rate == 0
         if not still:
             update_encoder(policy.encoder, take(batch.transitions.observations, slice(n_latest)))
 
@@ -151,8 +175,7 @@ class AMPO(MirrorDescentAlgorithm):
         value_loss = fit_critic(policy, batch, fitter, freeze_features=still and policy.scores_follow_critic)
         policy.set_training_mode(False)
         q_values, spread, features = self._q_values(batch)
-        policy.optimizer.param_groups[0]["lr"] *= X["slr"]
-        fitter.n_samples = int(fitter.n_samples * X["score_frac"])
+        update_learning_rate(policy.optimizer, SCORE_LEARNING_SHARE * learning_rate)
         self._take_step(batch.table, q_values, spread, partial(self._fit_scores, batch, q_values, features, fitter))
         self.logger.record("train/value_loss", value_loss)
 

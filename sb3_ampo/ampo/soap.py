@@ -6,10 +6,10 @@ from typing import Any
 import torch as th
 from torch.optim.adam import adam
 
-from sb3_ampo.common.stepping import X
-
 _COVARIANCE_MEMORY = 0.67  # the share kept at each refresh
 _FIRST_REFRESH = 4
+# Adam's moves add up over correlated inputs. Rotated ones do not, so they can be longer at the same learning rate.
+_ROTATED_GAIN = 8.0
 
 
 class Soap(th.optim.Optimizer):
@@ -59,7 +59,10 @@ class Soap(th.optim.Optimizer):
             for weight, state, move in zip(weights, states, moved, strict=True):
                 if move is not weight:
                     move = state["left_basis"] @ move if "left_basis" in state else move
-                    weight.addmm_(move, state["right_basis"].T, alpha=X["gain"]) if "right_basis" in state else weight.add_(move)
+                    if "right_basis" in state:
+                        weight.addmm_(move, state["right_basis"].T, alpha=_ROTATED_GAIN)
+                    else:
+                        weight.add_(move)
                 if group["weight_decay"]:
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
 
@@ -67,7 +70,7 @@ class Soap(th.optim.Optimizer):
         state = self.state[weight]
         state.update(step=th.zeros((), device=weight.device), mean=th.zeros_like(weight), square=th.zeros_like(weight))
         for side, size in zip(("left", "right"), weight.shape if weight.ndim == 2 else (), strict=False):
-            if size <= max_side and (side == "right" or X["left"]):
+            if size <= max_side:
                 state[f"{side}_covariance"] = weight.new_zeros(size, size)
                 state[f"{side}_basis"] = th.eye(size).to(weight)
                 state["n_steps"] = 0

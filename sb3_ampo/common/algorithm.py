@@ -31,7 +31,7 @@ from sb3_ampo.common.saving import (
     strict_unpickling,
     with_zip_suffix,
 )
-from sb3_ampo.common.stepping import DivergenceStep, PolicyTable, X, log_movement
+from sb3_ampo.common.stepping import DivergenceStep, PolicyTable, log_movement
 from sb3_ampo.parsing import choice, flag, integer, number, refuse_unknown, split_choice
 from sb3_ampo.schedules import Constant, Divergence, ScheduleLike, make_schedule
 
@@ -67,7 +67,9 @@ class MirrorDescentAlgorithm(RolloutCollector):
         if env is not None:
             ActionLayout(env.action_space, options["n_bins"])  # our errors name the remedy; SB3's assertions would come first
             leaf_spaces(env.observation_space)
-        for_sb3: dict[str, Any] = {name: options[name] for name in inspect.signature(OnPolicyAlgorithm).parameters if name in options}
+        for_sb3: dict[str, Any] = {
+            name: options[name] for name in inspect.signature(OnPolicyAlgorithm).parameters if name in options
+        }
         for_sb3.update(policy=policy, env=env, vf_coef=0.0, use_sde=False, sde_sample_freq=-1, _init_setup_model=False)
         super().__init__(**for_sb3)
         self.step_size: ScheduleLike | None = options["step_size"]
@@ -217,7 +219,7 @@ class MirrorDescentAlgorithm(RolloutCollector):
         """
         step_size, solved = self._scheduled_step(), None
         if isinstance(self._step_schedule, Divergence):
-            cap = X["cap"] * self.policy.score_unit / spread if spread > 0 else 0.0
+            cap = self.policy.score_unit / spread if spread > 0 else 0.0
             solved = DivergenceStep.solve(self.policy, table, q_values, step_size, self._step_correction, cap)
             step_size = solved.size
         if not (q_values.isfinite().all() and math.isfinite(step_size)):

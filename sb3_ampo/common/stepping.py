@@ -10,22 +10,9 @@ from sb3_ampo.common.policies import ProjectionPolicy
 from sb3_ampo.descent import step_for_divergence
 from sb3_ampo.mirror_maps import Entropy
 
-X = dict(
-    left=1, gain=8.0,
-    it=30,
-    tol=1e-3,
-    ridge=1e-4,
-    keep=0.0,
-    ascale=0.3,
-    slr=0.2,
-    cap=1.0,
-    corr=0.25,
-    mix=0.5,
-    dr=0.0,
-    score_frac=1.0,
-    lo=0.25,
-    hi=4.0,
-)
+# The divergence moved is noisy, so the correction follows it slowly and within limits.
+_CORRECTION_RATE = 0.25
+_MAX_CORRECTION = 4.0
 
 
 @dataclass
@@ -66,10 +53,8 @@ class PolicyTable:
         The first alone would make a full step out of a critic that has learned nothing but noise. The second alone
         would make no step while the critic's advantages are still small.
         """
-        return (
-            self.spread(self.advantages(q_values)) ** (1 - X["mix"])
-            * math.sqrt(self.mean(sampled_advantages.double() ** 2)) ** X["mix"]
-        )
+        sampled_spread = math.sqrt(self.mean(sampled_advantages.double() ** 2))
+        return math.sqrt(self.spread(self.advantages(q_values)) * sampled_spread)
 
     def uniform(self) -> th.Tensor:
         allowed = self.only_legal(th.ones_like(self.probabilities))
@@ -115,4 +100,5 @@ class DivergenceStep:
     def next_correction(self, moved: float) -> float:
         if moved == 0 or self.wanted == 0 or (self.capped and moved < self.wanted):
             return self.correction  # a larger correction would not have moved the policy further
-        return min(max(self.correction * math.pow(self.wanted / moved, X["corr"]), X["lo"]), X["hi"])
+        correction = self.correction * math.pow(self.wanted / moved, _CORRECTION_RATE)
+        return min(max(correction, 1 / _MAX_CORRECTION), _MAX_CORRECTION)

@@ -12,7 +12,7 @@ from sb3_ampo.common.algorithm import MirrorDescentAlgorithm
 from sb3_ampo.common.buffers import MirrorRolloutBuffer, Transitions, check_memory
 from sb3_ampo.common.policies import log_probability
 from sb3_ampo.common.returns import lambda_returns
-from sb3_ampo.common.stepping import PolicyTable, X
+from sb3_ampo.common.stepping import PolicyTable
 from sb3_ampo.descent import score_target
 from sb3_ampo.features import Features
 from sb3_ampo.features.builtin import default_features
@@ -23,6 +23,7 @@ from sb3_ampo.parsing import choice, integer, number
 from sb3_ampo.schedules import ScheduleLike
 
 _TD_DEFAULTS = {"learning_rate": 1.0, "batch_size": 32, "n_epochs": 10}
+_DEFAULT_RIDGE = 1e-4
 _REFIT_RIDGE = 1e-6
 
 
@@ -174,12 +175,12 @@ class NPGLogLinear(MirrorDescentAlgorithm):
     def _fit_q(self, batch: _Batch) -> th.Tensor:
         """Put ŵ in the policy's ``q_weights``, renew V, and return the λ-returns that they fit."""
         policy, table = self.policy, batch.table
-        ridge = self.ridge or X["ridge"]
+        ridge = self.ridge or _DEFAULT_RIDGE
         row_weights = table.state_weights.double().cpu().numpy()
         taken = table.taken(batch.transitions.choices)
         value_block = Block.of(batch.value_features, th.ones_like(batch.values[:, None]))
         if self.baseline:
-            policy.q_weights.mul_(X["keep"])  # advantages shrink toward zero, and V toward its last estimate
+            policy.q_weights.zero_()  # advantages shrink toward zero, and V toward its last estimate
             blocks = [value_block, self._action_block(taken - table.probabilities)]
             fitted, expectation = [policy.value_weights, policy.q_weights], value_block
         else:

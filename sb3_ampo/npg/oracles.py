@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg, gmres
 
-from sb3_ampo.common.stepping import X
 from sb3_ampo.npg.design import Design
 
 ORACLES = ("least_squares", "lstd", "td")
+# Sampling noise is far larger than what a longer solve would remove.
+_MAX_ITERATIONS, _TOLERANCE = 30, 1e-3
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Evaluation:
 
 def least_squares(design: Design, targets: np.ndarray, row_weights: np.ndarray, start: np.ndarray, ridge: float) -> np.ndarray:
     """argmin Σ weight·(Xu − target)² + ridge·|u − start|², by conjugate gradients."""
-    return start + _solve(cg, design, design.apply, targets - design.apply(start), row_weights, ridge, maxiter=X["it"])
+    return start + _solve(cg, design, design.apply, targets - design.apply(start), row_weights, ridge, maxiter=_MAX_ITERATIONS)
 
 
 def lstd(problem: Evaluation, ridge: float) -> np.ndarray:
@@ -38,7 +39,7 @@ def lstd(problem: Evaluation, ridge: float) -> np.ndarray:
     def error_change(change: np.ndarray) -> np.ndarray:
         return design.apply(change) - (problem.returns(start + size * change) - start_returns) / size
 
-    return start + _solve(gmres, design, error_change, errors, problem.row_weights, ridge, restart=X["it"], maxiter=1)
+    return start + _solve(gmres, design, error_change, errors, problem.row_weights, ridge, restart=_MAX_ITERATIONS, maxiter=1)
 
 
 def td(problem: Evaluation, learning_rate: float, batch_size: int, n_epochs: int) -> np.ndarray:
@@ -76,4 +77,4 @@ def _solve(
         lambda change: design.transposed(row_weights * error_change(change)) + ridge * change,
         dtype=float,
     )
-    return size * solver(operator, design.transposed(row_weights * errors / size), rtol=X["tol"], **limits)[0]
+    return size * solver(operator, design.transposed(row_weights * errors / size), rtol=_TOLERANCE, **limits)[0]
