@@ -1,0 +1,35 @@
+# Each entry lists only what differs from AMPO's defaults.
+default:
+  policy: MlpPolicy
+  n_timesteps: !!float 2e5
+
+CartPole-v1:
+  policy: MlpPolicy
+  n_timesteps: !!float 3e4
+
+Acrobot-v1:
+  policy: MlpPolicy
+  n_timesteps: !!float 5e4
+
+MountainCar-v0:
+  policy: MlpPolicy
+  n_timesteps: !!float 2e5
+
+LunarLander-v3:
+  policy: MlpPolicy
+  n_timesteps: !!float 2e5
+
+LunarLanderContinuous-v3:
+  policy: MlpPolicy
+  n_timesteps: !!float 3e5
+
+Pendulum-v1:
+  policy: MlpPolicy
+  n_timesteps: !!float 1e5
+
+MinAtar/Breakout-v1: &minatar
+  policy: MlpPolicy
+  n_timesteps: !!float 1e6
+  n_envs: 16
+
+MinAtar/SpaceInvaders-v1: *minatar

@@ -1,0 +1,3 @@
+default:
+  policy: LinearPolicy
+  n_timesteps: !!float 1e5
