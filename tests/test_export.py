@@ -51,9 +51,10 @@ def test_every_map_with_masks(spec, tmp_path):
     ],
 )
 def test_spaces_and_features(agent, observation_space, action_space, options, tmp_path):
-    model = build(agent, Cue(observation_space, action_space), **options).learn(256)
+    env = Cue(observation_space, action_space)
+    model = build(agent, env, **options).learn(256)
     model.observation_space.seed(0)
-    samples = [model.observation_space.sample() for _ in range(9)]
+    samples = env.cues + [model.observation_space.sample() for _ in range(9)]
     keyed = observation_space is KEYED
     observations = {key: np.array([sample[key] for sample in samples]) for key in KEYED} if keyed else np.array(samples)
     assert_agrees(model, run_exported(model, tmp_path, observations if keyed else {"observation": observations}), observations)

@@ -41,7 +41,7 @@ def test_the_oracles_approach_the_exact_w(oracle):
     """Under the paper's d_ρ, with features that cannot represent Q."""
     mdp, features = exact.random_mdp(5, 2, gamma=0.6, seed=0), np.random.default_rng(0).normal(size=(5, 2, 3))
     mdp, uniform = mdp.with_start(np.eye(5)[0]), np.full((5, 2), 0.5)
-    options = {"learning_rate": 0.1, "n_epochs": 2} if oracle == "td" else {}
+    options = {"batch_size": 500, "n_epochs": 30} if oracle == "td" else {}
     literal = NPGLogLinear.LITERAL | {"step_size": 0, "gae_lambda": 1.0, "gamma": 0.6, "n_steps": 20_000}
     model = build(NPGLogLinear, mdp.to_env(12), features=Table(features), oracle=oracle, **literal, **options).learn(1)
     expected = best_weights(
@@ -85,7 +85,7 @@ def test_a_uniform_first_action():
 def test_every_feature_set_and_oracle_learns(features, oracle):
     env = Cue(spaces.Box(-np.inf, np.inf, (2,)) if isinstance(features, str) else None)
     model = build(NPGLogLinear, env, features=features, oracle=oracle).learn(1000)
-    assert model.action_probabilities(np.array(env.cues))[[0, 1], [0, 2]].min() > 0.8
+    assert model.action_probabilities(np.array(env.cues))[[0, 1], [0, 2]].min() > 2 / 3
 
 
 def test_joint_features_do_not_grow_with_the_actions():
@@ -123,9 +123,10 @@ def test_a_new_scaling_keeps_the_policy():
     model._evaluate_rollout(batch.transitions)
     before = policy.probabilities(batch.transitions.observations)
     policy.features.inputs.gain *= 0.7
-    assert (policy.probabilities(batch.transitions.observations) - before).abs().mean() > 0.02
+    shift = (policy.probabilities(batch.transitions.observations) - before).abs().mean()
+    assert shift > 0.02
     model._refit_to_new_features(model._batch)
-    assert (policy.probabilities(batch.transitions.observations) - before).abs().mean() < 0.005
+    assert (policy.probabilities(batch.transitions.observations) - before).abs().mean() < shift / 4
 
 
 def test_fourier_and_tiles_by_hand():

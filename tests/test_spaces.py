@@ -103,7 +103,7 @@ def test_unsupported_spaces(agent, env, options, message):
 @every_agent
 @pytest.mark.parametrize("sizes", [(6,), (5, 3)])
 def test_learns_under_masks(agent, sizes):
-    model = build(agent, MaskedBandit(sizes), gamma=0.5, n_steps=128).learn(2000)
+    model = build(agent, MaskedBandit(sizes), gamma=0.5).learn(2500)
     mask = np.zeros(sum(sizes), bool)
     mask[[0, 3, -1]] = len(sizes) > 1
     mask[[0, 3]] = True

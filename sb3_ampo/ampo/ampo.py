@@ -171,8 +171,9 @@ class AMPO(MirrorDescentAlgorithm):
         if not still:
             update_encoder(policy.encoder, take(batch.transitions.observations, slice(n_latest)))
 
-        policy.set_training_mode(True)
-        value_loss = fit_critic(policy, batch, fitter, freeze_features=still and policy.scores_follow_critic)
+        frozen = still and policy.scores_follow_critic
+        policy.set_training_mode(not frozen)  # batch normalisation learns without gradients
+        value_loss = fit_critic(policy, batch, fitter, freeze_features=frozen)
         policy.set_training_mode(False)
         q_values, spread, features = self._q_values(batch)
         update_learning_rate(policy.optimizer, SCORE_LEARNING_SHARE * learning_rate)

@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from sb3_ampo.parsing import flag, integer, refuse_unknown
 
 # Advantages are far smaller than values, so their outputs are scaled down, and with them the optimizer's noise.
 ADVANTAGE_GAIN = 0.3
+_BIAS_SPREAD = 0.1
 _NATURE_CNN_MIN_SIDE = 36
 _MAX_WIDTH = 16_384
 
@@ -99,7 +99,7 @@ class AMPOPolicy(ProjectionPolicy):
             for module in filter(
                 None, (self.features_extractor, self.own_score_extractor, self.score_net.hidden, self.critic.hidden)
             ):
-                module.apply(partial(self.init_weights, gain=math.sqrt(2)))
+                module.apply(_initialise)
         settings = self.optimizer_kwargs
         if self.optimizer_class in (th.optim.Adam, th.optim.AdamW) and "foreach" not in settings:
             settings = {"fused": True} | settings
@@ -166,6 +166,14 @@ class MultiInputPolicy(AMPOPolicy):
 
 
 MlpPolicy = AMPOPolicy
+
+
+def _initialise(module: nn.Module) -> None:
+    """SB3's orthogonal weights, but random biases: with zero ones, every ReLU is dead on an all-zero observation."""
+    if isinstance(module, nn.Linear | nn.Conv2d):
+        nn.init.orthogonal_(module.weight, math.sqrt(2))
+        if module.bias is not None:
+            nn.init.normal_(module.bias, std=_BIAS_SPREAD)
 
 
 def encoded_space(space: spaces.Space) -> spaces.Space:

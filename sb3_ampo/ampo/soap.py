@@ -39,6 +39,8 @@ class Soap(th.optim.Optimizer):
             weights = [weight for weight in group["params"] if weight.grad is not None]
             states = [self.state[weight] or self._start(weight, group["max_side"]) for weight in weights]
             gradients = [_rotate(w.grad, state, group["refresh_interval"]) for w, state in zip(weights, states, strict=True)]
+            for weight in weights if group["weight_decay"] else ():
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
             # Adam writes a rotated matrix's move into a blank, from which it is rotated back.
             moved = [th.zeros_like(w) if "n_steps" in state else w for w, state in zip(weights, states, strict=True)]
             means, squares, steps = ([state[name] for state in states] for name in ("mean", "square", "step"))
@@ -63,8 +65,6 @@ class Soap(th.optim.Optimizer):
                         weight.addmm_(move, state["right_basis"].T, alpha=_ROTATED_GAIN)
                     else:
                         weight.add_(move)
-                if group["weight_decay"]:
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
 
     def _start(self, weight: th.Tensor, max_side: int) -> dict[str, Any]:
         state = self.state[weight]

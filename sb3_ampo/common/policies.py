@@ -108,6 +108,15 @@ class ProjectionPolicy(BasePolicy):
         flat = self.layout.flatten(probabilities).cpu().numpy()
         return flat if batched else flat[0]
 
+    def obs_to_tensor(self, observation: Observation) -> tuple[PyTorchObs, bool]:
+        space = self.observation_space
+        if not (isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim > 1):
+            return super().obs_to_tensor(observation)
+        array = np.asarray(observation)  # SB3 would take the first axis of such a space for a batch
+        if array.shape[-space.nvec.ndim :] != space.shape:
+            raise ValueError(f"Observations of shape {array.shape} do not belong to {space}")
+        return obs_as_tensor(array.reshape(-1, *space.shape), self.device), array.ndim > space.nvec.ndim
+
     @th.no_grad()
     def _user_probabilities(self, observation: Observation, action_masks: Any) -> tuple[th.Tensor, bool]:
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):

@@ -160,7 +160,7 @@ def make_features(spec: str | Features | None, space: spaces.Space, n_scores: in
         case ("fourier", [order]):
             return Fourier(UnitBox(space, adaptive), n_scores, integer("The order in features 'fourier:order'", order))
         case ("rff", [size, *rest]) if len(rest) < 2:
-            frequency = number("The frequency in features 'rff:n,frequency'", rest[0] if rest else 3.0, above=True)
+            frequency = number("The frequency in features 'rff:n,frequency'", rest[0] if rest else 2.0, above=True)
             return RandomFourier(UnitBox(space, adaptive), n_scores, integer("n in features 'rff:n'", size), frequency)
         case ("tiles", [*counts]) if len(counts) < 3:
             n_tilings, n_tiles = (integer("Each number in features 'tiles:…'", n, high=1024) for n in [*counts, 8, 8][:2])

@@ -1,5 +1,6 @@
 """The NPGLogLinear agent."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -23,7 +24,7 @@ from sb3_ampo.parsing import choice, integer, number
 from sb3_ampo.schedules import ScheduleLike
 
 _TD_DEFAULTS = {"learning_rate": 1.0, "batch_size": 32, "n_epochs": 10}
-_DEFAULT_RIDGE = 1e-4
+_DEFAULT_RIDGE = 3e-4
 _REFIT_RIDGE = 1e-6
 
 
@@ -64,6 +65,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
     LITERAL: ClassVar[dict[str, Any]] = {
         "normalize_advantage": False,
         "baseline": False,
+        "ent_coef": 0.0,
         "state_weighting": "discounted",
         "first_action": "uniform",
     }
@@ -81,7 +83,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         gamma: float = 0.99,
         gae_lambda: float = 0.9,
         ridge: float | None = None,
-        ent_coef: float = 0.0,
+        ent_coef: float = 0.02,
         normalize_advantage: bool = True,
         baseline: bool = True,
         state_weighting: str = "visits",
@@ -169,7 +171,10 @@ class NPGLogLinear(MirrorDescentAlgorithm):
             policy.theta.copy_(score_target(policy.theta, policy.q_weights / unit, step_size, self.ent_coef))
             return policy.scores_from(batch.features, policy.theta)
 
-        self._take_step(batch.table, q_values / unit, spread / unit, move)
+        # Advantages cannot be clipped here, so those of actions that the policy has given up bound the step too.
+        table = batch.table
+        widest = max(spread, math.sqrt(table.mean(table.uniform() * table.advantages(q_values).double() ** 2)))
+        self._take_step(table, q_values / unit, widest / unit, move)
         self._n_updates += 1
 
     def _fit_q(self, batch: _Batch) -> th.Tensor:

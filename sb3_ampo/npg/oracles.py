@@ -46,16 +46,18 @@ def td(problem: Evaluation, learning_rate: float, batch_size: int, n_epochs: int
     """Semi-gradient TD(λ) by minibatch SGD, with the returns renewed at each epoch and the last epoch averaged."""
     weights = average = problem.start
     n_rows = len(problem.row_weights)
-    # Steps are divided by a bound on the minibatch's curvature, so that a learning rate below 2 cannot overshoot.
+    # Steps are divided by a bound on the minibatches' curvature, so that a learning rate below 2 cannot overshoot.
     curvatures = problem.design.squared_row_norms() * problem.row_weights
-    batches = -(-n_rows // batch_size)
+    n_batches = -(-n_rows // batch_size)
     for _ in range(n_epochs):
         targets, average = problem.returns(weights), np.zeros_like(weights)
-        for rows in np.array_split(np.random.permutation(n_rows), batches):
-            batch, bound = problem.design.rows(rows), max(curvatures[rows].sum(), curvatures.sum() / batches, 1e-30)
+        batches = np.array_split(np.random.permutation(n_rows), n_batches)
+        bound = max(1e-30, *(curvatures[rows].sum() for rows in batches))  # a bound for each would reweigh the rows
+        for rows in batches:
+            batch = problem.design.rows(rows)
             gradient = batch.transposed(problem.row_weights[rows] * (targets[rows] - batch.apply(weights)))
             weights = weights + learning_rate / bound * gradient
-            average += weights / batches
+            average += weights / n_batches
     return average
 
 
