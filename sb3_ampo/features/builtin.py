@@ -140,7 +140,7 @@ def _count_states(space: spaces.Space) -> int:
 def default_features(space: spaces.Space) -> str:
     if isinstance(space, spaces.Discrete) or (is_finite(space) and _count_states(space) <= _DEFAULT_ONE_HOT_STATES):
         return "one_hot"
-    return "rff:256" if len(bounds(space)[0]) <= _DEFAULT_RFF_DIMENSIONS else "linear"
+    return "rff:512" if len(bounds(space)[0]) <= _DEFAULT_RFF_DIMENSIONS else "linear"
 
 
 def make_features(spec: str | Features | None, space: spaces.Space, n_scores: int = 1, adaptive: bool = True) -> Features:

@@ -58,7 +58,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LinearPolicy": LinearPolicy}
     algorithm_name = "NPGLogLinear"
     default_rollout_size = 1024
-    default_divergence = 0.04
+    default_divergence = 0.03
     _fixed_after_saving = ("n_bins", "features")
     policy: LinearPolicy  # type: ignore[assignment]
 
@@ -81,7 +81,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         step_size: ScheduleLike | None = None,
         n_steps: int | None = None,
         gamma: float = 0.99,
-        gae_lambda: float = 0.9,
+        gae_lambda: float = 0.8,
         ridge: float | None = None,
         ent_coef: float = 0.02,
         normalize_advantage: bool = True,
