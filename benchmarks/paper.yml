@@ -1,0 +1,15 @@
+# The AMPO paper's experiment: mirror maps beside PPO and MDPO, all with their defaults.
+first_seed: 100
+seeds: 5
+eval_episodes: 5
+agents:
+  - ampo label=entropy
+  - ampo mirror_map=l2 label=l2
+  - ampo mirror_map=tsallis:0.5 label=tsallis:0.5
+  - ampo mirror_map=tsallis:1.5 label=tsallis:1.5
+  - ampo mirror_map=hyperbolic:1 label=hyperbolic:1
+  - mdpo
+  - ppo
+envs:
+  - {id: CartPole-v1, timesteps: 50_000}
+  - {id: Acrobot-v1, timesteps: 100_000}
