@@ -18,7 +18,7 @@ from sb3_ampo.zoo import config_path
 
 ROOT = Path(__file__).parent.parent
 AGENTS = {"ampo": AMPO, "mdpo": MDPO, "npg": NPGLogLinear}
-SHORT = "--env CartPole-v1 -n 256 --eval-episodes 1 --seed 0"
+SHORT = "--env CartPole-v1 -n 256 --eval-episodes 2 --seed 0"
 SEARCH = "-n 64 -optimize --n-evaluations 1 --eval-episodes 1 --no-optim-plots --storage study.log -f search"
 COMMANDS = {
     "own train": "train --timesteps 64 --eval-episodes 1 --out own n_steps=64",

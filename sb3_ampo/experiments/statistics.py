@@ -46,7 +46,7 @@ def curve(ends: np.ndarray, returns: np.ndarray, horizon: float) -> np.ndarray:
     A part in which none ends repeats the one before it, or the first that has any.
     """
     inside = ends <= horizon
-    parts = np.clip(np.ceil(ends[inside] / horizon * CURVE_POINTS).astype(int) - 1, 0, CURVE_POINTS - 1)
+    parts = np.clip(np.ceil(ends[inside] * CURVE_POINTS / horizon).astype(int) - 1, 0, CURVE_POINTS - 1)
     counts = np.bincount(parts, minlength=CURVE_POINTS)
     if not counts.any():
         return np.full(CURVE_POINTS, np.nan)
