@@ -5,7 +5,7 @@ default:
 
 CartPole-v1:
   policy: MlpPolicy
-  n_timesteps: !!float 3e4
+  n_timesteps: !!float 5e4
 
 Acrobot-v1:
   policy: MlpPolicy
@@ -21,11 +21,15 @@ LunarLander-v3:
 
 LunarLanderContinuous-v3:
   policy: MlpPolicy
-  n_timesteps: !!float 3e5
+  n_timesteps: !!float 5e5
+  n_envs: 8
+  n_steps: 128
 
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
+  n_envs: 4
+  gamma: 0.95
 
 MinAtar/Breakout-v1: &minatar
   policy: MlpPolicy
