@@ -13,7 +13,8 @@ Acrobot-v1:
 
 MountainCar-v0:
   policy: MlpPolicy
-  n_timesteps: !!float 2e5
+  n_timesteps: !!float 1.5e+5
+  n_envs: 16
 
 LunarLander-v3:
   policy: MlpPolicy

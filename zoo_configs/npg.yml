@@ -11,6 +11,18 @@ Acrobot-v1:
   policy: LinearPolicy
   n_timesteps: !!float 1e5
 
+MountainCar-v0:
+  policy: LinearPolicy
+  n_timesteps: !!float 1.5e+5
+  n_envs: 16
+  features: tiles
+
+Pendulum-v1:
+  policy: LinearPolicy
+  n_timesteps: !!float 1.5e+5
+  n_envs: 8
+  gamma: 0.95
+
 FrozenLake-v1: &lake
   policy: LinearPolicy
   n_timesteps: !!float 3e5
@@ -20,6 +32,8 @@ FrozenLake8x8-v1: *lake
 CliffWalking-v1:
   policy: LinearPolicy
   n_timesteps: !!float 2e5
+  env_kwargs:
+    max_episode_steps: 1000  # a greedy policy can loop, and the Zoo's evaluation would never end
 
 Taxi-v4:
   policy: LinearPolicy
