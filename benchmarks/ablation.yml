@@ -17,3 +17,4 @@ envs:
   - {id: Pendulum-v1, timesteps: 25_000}
   - {id: MountainCar-v0, timesteps: 20_000}
   - {id: LunarLander-v3, timesteps: 50_000}
+  - {id: FrozenLake-v1, timesteps: 40_000}
