@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
 from sb3_ampo.export import export_onnx
-from tests.envs import Cue, MaskedBandit, build
+from tests.envs import Cue, MaskedBandit, build, extremes
 
 KEYED = spaces.Dict({"position": spaces.Box(-1, 1, (2,), np.float64), "room": spaces.Discrete(4, start=1)})
 
@@ -51,10 +51,10 @@ def test_every_map_with_masks(spec, tmp_path):
     ],
 )
 def test_spaces_and_features(agent, observation_space, action_space, options, tmp_path):
-    env = Cue(observation_space, action_space)
-    model = build(agent, env, **options).learn(256)
-    model.observation_space.seed(0)
-    samples = env.cues + [model.observation_space.sample() for _ in range(9)]
+    model = build(agent, Cue(observation_space, action_space), **options).learn(256)
+    space = model.observation_space  # an image's channels come first here
+    space.seed(0)
+    samples = extremes(space) + [space.sample() for _ in range(9)]
     keyed = observation_space is KEYED
     observations = {key: np.array([sample[key] for sample in samples]) for key in KEYED} if keyed else np.array(samples)
     assert_agrees(model, run_exported(model, tmp_path, observations if keyed else {"observation": observations}), observations)

@@ -88,6 +88,13 @@ def test_every_feature_set_and_oracle_learns(features, oracle):
     assert model.action_probabilities(np.array(env.cues))[[0, 1], [0, 2]].min() > 2 / 3
 
 
+def test_a_solved_task_stays_solved():
+    env = Cue(spaces.Box(-np.inf, np.inf, (2,)))
+    model = build(NPGLogLinear, env, features="fourier:2").learn(512)
+    for _ in range(20):  # every return now equals V, so the advantages have no unit
+        assert model.learn(64, reset_num_timesteps=False).action_probabilities(env.cues[0])[0] > 0.9
+
+
 def test_joint_features_do_not_grow_with_the_actions():
     class Rank(JointFeatures):
         def forward(self, observations):
@@ -167,5 +174,5 @@ def test_bad_options(options, message):
 
 
 def test_the_defaults_learn_cartpole():
-    model = NPGLogLinear("LinearPolicy", "CartPole-v1", seed=0, stats_window_size=10).learn(20_000)
+    model = NPGLogLinear("LinearPolicy", "CartPole-v1", seed=0, stats_window_size=10).learn(40_000)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 400

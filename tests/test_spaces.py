@@ -103,13 +103,15 @@ def test_unsupported_spaces(agent, env, options, message):
 @every_agent
 @pytest.mark.parametrize("sizes", [(6,), (5, 3)])
 def test_learns_under_masks(agent, sizes):
-    model = build(agent, MaskedBandit(sizes), gamma=0.5).learn(2500)
-    mask = np.zeros(sum(sizes), bool)
-    mask[[0, 3, -1]] = len(sizes) > 1
-    mask[[0, 3]] = True
-    probabilities = model.action_probabilities(np.zeros(1), mask)
-    assert probabilities[3] > 0.8
-    assert (probabilities[~mask] == 0).all()
+    env = MaskedBandit(sizes)
+    model = build(agent, env, gamma=0.5).learn(2000)
+    masks = np.array([env.reset(seed=seed) and env.action_masks() for seed in range(300)])
+    probabilities = model.action_probabilities(np.zeros((300, 1)), masks)
+    assert (probabilities[~masks] == 0).all()
+    for legal, chances in zip(*(np.split(table, env.offsets[1:], axis=1) for table in (masks, probabilities)), strict=True):
+        pay = legal * np.arange(legal.shape[1])
+        best, at_random, learned = pay.max(1).mean(), (pay.sum(1) / legal.sum(1)).mean(), (pay * chances).sum(1).mean()
+        assert best - learned < 0.25 * (best - at_random)
 
 
 @pytest.mark.parametrize("agent", [AMPO, MDPO])

@@ -174,7 +174,8 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         # Advantages cannot be clipped here, so those of actions that the policy has given up bound the step too.
         table = batch.table
         widest = max(spread, math.sqrt(table.mean(table.uniform() * table.advantages(q_values).double() ** 2)))
-        self._take_step(table, q_values / unit, widest / unit, move)
+        # With no spread there is no unit: a step sized for rounding errors would let `ent_coef` erase θ.
+        self._take_step(table, q_values / unit, widest / unit if spread > 0 else 0.0, move)
         self._n_updates += 1
 
     def _fit_q(self, batch: _Batch) -> th.Tensor:
