@@ -12,23 +12,23 @@ from benchmarks.envs import PixelCatch
 from sb3_ampo import AMPO, MDPO, GridExtractor, exact
 from sb3_ampo.ampo import ampo as ampo_module
 from sb3_ampo.ampo.policies import ADVANTAGE_GAIN
-from tests.envs import Cue, build
+from tests.envs import Cue, MaskedBandit, build
 from tests.maps import BUILT_IN, ShiftedExp, Softplus
 
 
-def with_exact_critic(agent, mdp, monkeypatch, **options):
-    """An agent on a table of scores, whose critic's fit is replaced by the true Q of its policy."""
+def with_exact_critic(agent, mdp, monkeypatch, critic_error=0.0, episode_steps=1, **options):
+    """An agent on a table of scores, whose critic's fit is replaced by the true Q of its policy, plus any error."""
 
     def write_exact_q(policy, *_, **__):
         probabilities = policy.action_probabilities(np.arange(mdp.n_states))
-        table = np.column_stack([mdp.values(probabilities), mdp.q_values(probabilities) / ADVANTAGE_GAIN])
+        table = np.column_stack([mdp.values(probabilities), (mdp.q_values(probabilities) + critic_error) / ADVANTAGE_GAIN])
         policy.critic.head.weight.data[:] = th.as_tensor(table.T)
         return 0.0
 
     monkeypatch.setattr(ampo_module, "fit_critic", write_exact_q)
     sgd = {"net_arch": [], "optimizer_class": th.optim.SGD, "optimizer_kwargs": {"momentum": 0.7}}
     options["learning_rate"] /= ampo_module.SCORE_LEARNING_SHARE
-    return build(agent, mdp.to_env(1), gamma=mdp.gamma, n_epochs=150, policy_kwargs=sgd, **AMPO.LITERAL | options)
+    return build(agent, mdp.to_env(episode_steps), gamma=mdp.gamma, n_epochs=150, policy_kwargs=sgd, **AMPO.LITERAL | options)
 
 
 @pytest.mark.parametrize("spec", [*BUILT_IN, ShiftedExp()])
@@ -39,6 +39,32 @@ def test_the_literal_update_is_the_mirror_descent_step(spec, ent_coef, monkeypat
     model = with_exact_critic(AMPO, mdp, monkeypatch, learning_rate=0.5, action_weighting="uniform", **options)
     for expected in exact.ampo(mdp, n_iterations=2, **options).policies[1:]:
         np.testing.assert_allclose(model.learn(64).action_probabilities(np.arange(3)), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("doubly_robust", [True, False])
+def test_a_doubly_robust_step_survives_a_wrong_critic(doubly_robust, monkeypatch):
+    mdp = exact.random_mdp(3, 3, gamma=0.3, seed=0)
+    options = {"action_weighting": "uniform", "step_size": 1.0, "gae_lambda": 1.0, "n_steps": 8000, "batch_size": 8000}
+    model = with_exact_critic(
+        AMPO, mdp, monkeypatch, np.eye(3), episode_steps=100, learning_rate=0.5, doubly_robust=doubly_robust, **options
+    )
+    model.n_epochs = 40
+    # The second step starts from a policy that is not uniform, so its importance weights differ by action.
+    for expected in exact.ampo(mdp, "entropy", 1.0, 2).policies[1:]:
+        error = np.abs(model.learn(1).action_probabilities(np.arange(3)) - expected).max()
+        assert error < 0.04 if doubly_robust else error > 0.15  # sampling noise is up to 0.015
+
+
+@pytest.mark.parametrize(("agent", "spec"), [(AMPO, "entropy"), (AMPO, "l2"), (MDPO, "entropy")])
+def test_doubly_robust_targets_learn_under_masks(agent, spec):
+    model = build(agent, MaskedBandit((5, 3)), mirror_map=spec, gamma=0.5, doubly_robust=True).learn(2000)
+    mask = np.isin(np.arange(8), [0, 3, 5, 7])
+    assert model.action_probabilities(np.zeros(1), mask)[[3, 7]].min() > 0.7
+
+
+def test_doubly_robust_targets_refuse_a_regression_on_taken_actions():
+    with pytest.raises(ValueError, match=r"doubly_robust.*action_weighting"):
+        build(AMPO, Cue(), doubly_robust=True, action_weighting="taken")
 
 
 @pytest.mark.parametrize("spec", BUILT_IN)
@@ -144,6 +170,15 @@ def test_cnn_policy_takes_small_grids(space):
     assert isinstance(model.policy.features_extractor, GridExtractor)
     assert model.policy.features_extractor.convolution.in_channels == min(space.shape)
     assert model.predict(np.array(env.cues), deterministic=True)[0].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_boolean_grids_are_centred_and_not_scaled(normalize):
+    env = Cue(spaces.Box(0, 1, (4, 4, 2), bool))
+    model = build(AMPO, env, policy_kwargs={"normalize_observations": normalize}).learn(64)
+    seen = model.rollout_buffer.observations.reshape(64, 4, 4, 2).astype(np.float32)
+    expected = seen - seen.mean(0) if normalize else seen
+    np.testing.assert_allclose(model.policy.encoder(th.as_tensor(seen)), expected, atol=1e-5)
 
 
 def test_cnn_policy_learns_from_pixels():

@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import update_learning_rate
 from torch.nn import functional as F
 
-from sb3_ampo.ampo.critic import Batch, evaluate, fit_critic
+from sb3_ampo.ampo.critic import Batch, evaluate, fit_critic, missed_advantages
 from sb3_ampo.ampo.fitting import Fitter, in_chunks
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ampo.ampo.replay import RecentRollouts
@@ -22,7 +22,7 @@ from sb3_ampo.common.saving import as_plain_data
 from sb3_ampo.common.stepping import PolicyTable
 from sb3_ampo.descent import score_target
 from sb3_ampo.mirror_maps import MirrorMap
-from sb3_ampo.parsing import integer, number, split_choice
+from sb3_ampo.parsing import flag, integer, number, split_choice
 from sb3_ampo.schedules import ScheduleLike
 
 DEFAULT_ACTION_WEIGHTING = "mixture:0.1"
@@ -48,6 +48,7 @@ class AMPO(MirrorDescentAlgorithm):
     :param score_decay: the share of the old scores that each update drops
     :param normalize_advantage: divide Q by the advantages' spread
     :param advantage_clip: in units of the critic's own spread; None for no clipping
+    :param doubly_robust: add the critic's sampled error to the target, which trades its bias for noise
     :param baseline: take per-state constants out of the target
     :param action_weighting: the regression's weights: ``"taken"``, ``"policy"``, ``"uniform"`` or ``"mixture:x"``
     :param state_weighting: ``"visits"``, or ``"discounted"`` by γ to the power of the step in the episode
@@ -91,6 +92,7 @@ class AMPO(MirrorDescentAlgorithm):
         score_decay: float = 0.03,
         normalize_advantage: bool = True,
         advantage_clip: float | None = 3.0,
+        doubly_robust: bool = False,
         baseline: bool = True,
         action_weighting: str = DEFAULT_ACTION_WEIGHTING,
         state_weighting: str = "visits",
@@ -114,6 +116,7 @@ class AMPO(MirrorDescentAlgorithm):
         self.mirror_map = mirror_map
         self.score_decay = score_decay
         self.advantage_clip = advantage_clip
+        self.doubly_robust = doubly_robust
         self.action_weighting = action_weighting
         self.replay_size = replay_size
         if _init_setup_model:
@@ -124,6 +127,7 @@ class AMPO(MirrorDescentAlgorithm):
         self.batch_size = integer("batch_size", self.batch_size)
         self.n_epochs = integer("n_epochs", self.n_epochs)
         self.score_decay = number("score_decay", self.score_decay, high=1)
+        self.doubly_robust = flag("doubly_robust", self.doubly_robust)
         if self.max_grad_norm not in (None, math.inf):
             self.max_grad_norm = number("max_grad_norm", self.max_grad_norm, above=True)
         if self.advantage_clip is not None:
@@ -131,7 +135,8 @@ class AMPO(MirrorDescentAlgorithm):
         if self.replay_size is not None:
             self.replay_size = integer("replay_size", self.replay_size, 0)
         self.mirror_map = as_plain_data(self.mirror_map)
-        uniform_share(self.action_weighting)
+        if uniform_share(self.action_weighting) is None and self.doubly_robust:
+            raise ValueError("doubly_robust=True needs a regression at every action, so action_weighting cannot be 'taken'")
 
     def _make_policy(self) -> AMPOPolicy:
         return self._instantiate_policy(mirror_map=self.mirror_map, n_bins=self.n_bins)
@@ -175,13 +180,14 @@ class AMPO(MirrorDescentAlgorithm):
         policy.set_training_mode(not frozen)  # batch normalisation learns without gradients
         value_loss = fit_critic(policy, batch, fitter, freeze_features=frozen)
         policy.set_training_mode(False)
-        q_values, spread, features = self._q_values(batch)
+        q_values, missed, spread, features = self._q_values(batch)
         update_learning_rate(policy.optimizer, SCORE_LEARNING_SHARE * learning_rate)
-        self._take_step(batch.table, q_values, spread, partial(self._fit_scores, batch, q_values, features, fitter))
+        # The sampled error is mostly noise that the fit averages out, so it has no say in the step size.
+        self._take_step(batch.table, q_values, spread, partial(self._fit_scores, batch, q_values + missed, features, fitter))
         self.logger.record("train/value_loss", value_loss)
 
-    def _q_values(self, batch: Batch) -> tuple[th.Tensor, float, th.Tensor | None]:
-        """The fitted critic's Q at every action, its advantages' spread, and the features if the scores share them."""
+    def _q_values(self, batch: Batch) -> tuple[th.Tensor, th.Tensor | float, float, th.Tensor | None]:
+        """The fitted critic's Q at every action, its sampled error, the advantages' spread, and any shared features."""
         policy, table = self.policy, batch.table
         keep_features = policy.scores_follow_critic
 
@@ -192,12 +198,13 @@ class AMPO(MirrorDescentAlgorithm):
         values, outputs, *features = in_chunks(critic, batch.transitions.observations)
         advantages = table.advantages(outputs)
         own_spread, spread = table.spread(advantages), table.advantage_spread(advantages, batch.returns - values)
+        missed = missed_advantages(batch, advantages) if self.doubly_robust else 0.0
         if self.advantage_clip is not None:
             advantages = advantages.clamp(-self.advantage_clip * own_spread, self.advantage_clip * own_spread)
         q_values = advantages if self.baseline else table.only_legal(advantages + values[:, None, None])
         if self.normalize_advantage and spread > 0:
-            q_values, spread = q_values / spread, 1.0
-        return q_values, spread, features[0] if features else None
+            q_values, missed, spread = q_values / spread, missed / spread, 1.0
+        return q_values, missed, spread, features[0] if features else None
 
     def _fit_scores(
         self, batch: Batch, q_values: th.Tensor, features: th.Tensor | None, fitter: Fitter, step_size: float

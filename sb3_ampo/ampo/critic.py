@@ -16,6 +16,8 @@ from sb3_ampo.common.returns import lambda_returns
 from sb3_ampo.common.stepping import PolicyTable
 
 _MOMENTS_RATE = 0.2
+# A rare action's one sample would otherwise drown the rest of the regression in noise.
+MAX_IMPORTANCE_WEIGHT = 10.0
 
 
 @dataclass
@@ -64,6 +66,16 @@ def evaluate(
 def centred_choices(table: PolicyTable, transitions: Transitions) -> th.Tensor:
     """The coefficients that make Q(s, a) − V(s) out of the critic's A."""
     return table.taken(transitions.choices) - table.probabilities
+
+
+def missed_advantages(batch: Batch, advantages: th.Tensor) -> th.Tensor:
+    """A sample of the critic's error at every action. Added to ``advantages``, it makes them doubly robust."""
+    table, transitions = batch.table, batch.transitions
+    taken = table.taken(transitions.choices)
+    errors = batch.returns - batch.values - (taken * advantages).sum((1, 2))
+    ratios = (log_probability(table.probabilities, transitions.choices) - transitions.log_probs).exp()
+    weights = (ratios[:, None, None] / table.probabilities.clamp(min=1e-30)).clamp(max=MAX_IMPORTANCE_WEIGHT)
+    return table.advantages(taken * weights * errors[:, None, None])
 
 
 def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, freeze_features: bool) -> float:

@@ -33,7 +33,7 @@ class AMPOPolicy(ProjectionPolicy):
     """The arguments are those of SB3's ``ActorCriticPolicy``, and:
 
     :param layer_norm: whether the critic's hidden layers are layer-normalised
-    :param normalize_observations: whether vector observations are standardised by running statistics
+    :param normalize_observations: whether running statistics standardise vector observations and centre boolean grids
     :param share_features_extractor: if true, the critic trains the extractor and the scores are fitted on its output
     """
 

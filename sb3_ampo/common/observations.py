@@ -109,6 +109,13 @@ class StandardisingEncoder(RunningMoments):
         return clip(self.standardise(observations), -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
 
 
+class CentringEncoder(RunningMoments):
+    """For boolean grids: dividing by the spread too would blow up their rarely lit cells."""
+
+    def forward(self, observations: Array) -> Array:
+        return self.centre(observations)
+
+
 class DictEncoder(nn.Module):
     def __init__(self, encoders: dict[str, nn.Module]) -> None:
         super().__init__()
@@ -126,7 +133,9 @@ def make_encoder(space: spaces.Space, normalize_images: bool, standardise: bool)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return OneHotEncoder(space)
     shape = space.shape or ()
-    # Images and grids have a scale already, and standardising would blow up their rarely lit cells.
+    if standardise and len(shape) == 3 and space.dtype == bool:
+        return CentringEncoder(shape)
+    # Images and flags have a scale already.
     if standardise and isinstance(space, spaces.Box) and len(shape) < 3 and space.dtype != bool:
         return StandardisingEncoder(shape or (1,))
     return FloatEncoder(shape, 255.0 if normalize_images and is_image_space(space) else 1.0)

@@ -33,6 +33,8 @@ class RunningMoments(nn.Module):
         varies = self.variance > (1e-6 * self.mean) ** 2
         self.gain.copy_(th.where(varies, self.variance.rsqrt(), 1.0))
 
+    def centre(self, observations: Array) -> Array:
+        return cast(observations, "float32").reshape(-1, *self.shape) - self.mean
+
     def standardise(self, observations: Array) -> Array:
-        values = cast(observations, "float32").reshape(-1, *self.shape)
-        return (values - self.mean) * self.gain
+        return self.centre(observations) * self.gain
