@@ -32,19 +32,19 @@ Pendulum-v1:
   n_envs: 4
   gamma: 0.95
 
-MinAtar/Breakout-v1:
+MinAtar/Breakout-v1: &minatar
   policy: MlpPolicy
   n_timesteps: !!float 1e6
   n_envs: 16
   n_steps: 256
-  replay_size: 0
-  gae_lambda: 0.98
-  score_decay: 0.01
+  batch_size: 512
+  learning_rate: lin_1e-2
+  doubly_robust: true
+  score_decay: 0.003
+  step_size: divergence:0.005
+  gae_lambda: 0.85
 
 MinAtar/SpaceInvaders-v1:
-  policy: MlpPolicy
-  n_timesteps: !!float 1e6
-  n_envs: 16
-  n_steps: 512
-  step_size: divergence:0.04
-  score_decay: 0.01
+  <<: *minatar
+  step_size: divergence:0.01
+  gae_lambda: 0.8
