@@ -18,3 +18,4 @@ envs:
   - {id: MountainCar-v0, timesteps: 20_000}
   - {id: LunarLander-v3, timesteps: 50_000}
   - {id: FrozenLake-v1, timesteps: 40_000}
+  - {id: MinAtar/Breakout-v1, timesteps: 40_000}

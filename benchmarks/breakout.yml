@@ -1,5 +1,6 @@
 # Two ReLU layers of 64 on the flattened grid. Both agents were tuned for this game, on seed 0.
-first_seed: 100
+# Seeds 100 to 104 chose AMPO's raw observations, in minatar_ablation.yml, so they cannot judge it.
+first_seed: 200
 seeds: 5
 timesteps: 1_000_000
 agents:

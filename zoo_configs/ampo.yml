@@ -32,7 +32,7 @@ Pendulum-v1:
   n_envs: 4
   gamma: 0.95
 
-MinAtar/Breakout-v1: &minatar
+MinAtar/SpaceInvaders-v1: &minatar
   policy: MlpPolicy
   n_timesteps: !!float 1e6
   n_envs: 16
@@ -41,10 +41,11 @@ MinAtar/Breakout-v1: &minatar
   learning_rate: lin_1e-2
   doubly_robust: true
   score_decay: 0.003
-  step_size: divergence:0.005
-  gae_lambda: 0.85
-
-MinAtar/SpaceInvaders-v1:
-  <<: *minatar
   step_size: divergence:0.01
   gae_lambda: 0.8
+
+MinAtar/Breakout-v1:
+  <<: *minatar
+  step_size: divergence:0.005
+  gae_lambda: 0.85
+  policy_kwargs: "dict(normalize_observations=False)"
