@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sb3_ampo.ampo import AMPO
     from sb3_ampo.common.extractors import GridExtractor
-    from sb3_ampo.common.structure import FlattenStructure
-    from sb3_ampo.common.vector_envs import BatchedEnv
     from sb3_ampo.mdpo import MDPO
     from sb3_ampo.npg import NPGLogLinear
+    from sb3_ampo.spaces.structure import FlattenStructure
+    from sb3_ampo.spaces.vector_envs import BatchedEnv
 
 __version__ = "0.1.0"
 __all__ = ["AMPO", "MDPO", "BatchedEnv", "FlattenStructure", "GridExtractor", "NPGLogLinear"]
@@ -19,8 +19,8 @@ _HOMES = {
     "MDPO": "mdpo",
     "NPGLogLinear": "npg",
     "GridExtractor": "common.extractors",
-    "BatchedEnv": "common.vector_envs",
-    "FlattenStructure": "common.structure",
+    "BatchedEnv": "spaces.vector_envs",
+    "FlattenStructure": "spaces.structure",
 }
 
 

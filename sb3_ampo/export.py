@@ -11,12 +11,12 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from sb3_ampo.common.algorithm import MirrorDescentAlgorithm
-from sb3_ampo.common.masks import MASK_KEY, legal_in_observation
-from sb3_ampo.common.observations import leaf_spaces
+from sb3_ampo.common.agent import MirrorDescentAlgorithm
 from sb3_ampo.common.saving import atomic_path
-from sb3_ampo.common.structure import by_path
 from sb3_ampo.extras import require
+from sb3_ampo.spaces.masks import MASK_KEY, legal_in_observation
+from sb3_ampo.spaces.observations import leaf_spaces
+from sb3_ampo.spaces.structure import by_path
 
 _SINGLE_INPUT = "observation"
 _STATES = ("hidden", "cell")

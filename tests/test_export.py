@@ -7,8 +7,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
 from sb3_ampo.export import export_onnx
-from tests.envs import Cue, MaskedBandit, build, extremes
-from tests.test_hybrid import Ends
+from tests.spaces.test_hybrid import Ends
+from tests.support.envs import Cue, MaskedBandit, build, extremes
 
 KEYED = spaces.Dict({"position": spaces.Box(-1, 1, (2,), np.float64), "room": spaces.Discrete(4, start=1)})
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.save_util import load_from_pkl
 
 from sb3_ampo import AMPO
 from sb3_ampo.cli.main import main
-from tests.commands import contents
+from tests.support.commands import contents
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 PEERS = ["ppo n_steps=128 n_epochs=1", "trpo n_steps=128"]

@@ -8,8 +8,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ampo import AMPO, exact
 from sb3_ampo.ampo.evaluation import Backup, evaluate
-from sb3_ampo.common.returns import reverse_scan
-from tests.envs import AGENTS, Scripted, build
+from sb3_ampo.returns import reverse_scan
+from tests.support.envs import AGENTS, Scripted, build
 
 every_agent = pytest.mark.parametrize("agent", AGENTS)
 

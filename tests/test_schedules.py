@@ -5,7 +5,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_ampo.descent import score_target, step_for_divergence
 from sb3_ampo.mirror_maps import make_mirror_map
 from sb3_ampo.schedules import MAX_STEP_SIZE, Constant, make_schedule
-from tests.maps import BUILT_IN
+from tests.support.maps import BUILT_IN
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import torch as th
 from torch.nn import functional as F
 
 from sb3_ampo.ampo.update import NeuralMirrorDescent, ScoreLoss
-from sb3_ampo.common.table import PolicyTable
+from sb3_ampo.learning.table import PolicyTable
 
 
 class AMPO(NeuralMirrorDescent):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch as th
 
-from sb3_ampo.ampo.networks import ScaledMlp
+from sb3_ampo.learning.networks import ScaledMlp
 
 Weights = dict[str, np.ndarray]
 

@@ -12,15 +12,15 @@ from sb3_ampo.ampo.defaults import AVERAGING_STEPS, Defaults, choose_defaults, s
 from sb3_ampo.ampo.evaluation import Backup
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ampo.ampo.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
-from sb3_ampo.common.algorithm import MirrorDescentAlgorithm
+from sb3_ampo.common.agent import MirrorDescentAlgorithm
 from sb3_ampo.common.buffers import MirrorRolloutBuffer, bytes_per_step, check_memory
-from sb3_ampo.common.components import Bins
 from sb3_ampo.common.configuration import check_schedule, forget_lr_schedule, share
 from sb3_ampo.common.options import Option, is_given, refuse_unknown_arguments
 from sb3_ampo.mirror_maps import MirrorMap, make_mirror_map
 from sb3_ampo.mirror_maps.base import BuiltinMirrorMap
 from sb3_ampo.parsing import flag, integer, number, split_choice
 from sb3_ampo.schedules import ScheduleLike
+from sb3_ampo.spaces.components import Bins
 
 DEFAULT_ACTION_WEIGHTING = "mixture:0.1"
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from sb3_ampo.ampo.defaults import constant
-from sb3_ampo.ampo.networks import ScaledMlp
-from sb3_ampo.common.actions import ActionLayout
-from sb3_ampo.common.table import one_hot
+from sb3_ampo.learning.networks import ScaledMlp
+from sb3_ampo.learning.table import one_hot
+from sb3_ampo.spaces.actions import ActionLayout
 
 # Advantages are far smaller than values, so their outputs are scaled down, and with them the optimizer's noise.
 ADVANTAGE_GAIN = 0.3

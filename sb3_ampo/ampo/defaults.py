@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
-from sb3_ampo.common.components import DEFAULT_BINS, is_continuous
 from sb3_ampo.common.configuration import MIN_STEPS_PER_ENV
 from sb3_ampo.common.extractors import is_large_image
-from sb3_ampo.common.structure import named_leaves
+from sb3_ampo.spaces.components import DEFAULT_BINS, is_continuous
+from sb3_ampo.spaces.structure import named_leaves
 
 # Of the critic's rate. The scores start each fit close to their target, where the optimizer's noise counts for much.
 LEAST_SCORE_SHARE = 0.2

@@ -8,14 +8,14 @@ import numpy as np
 import torch as th
 from torch.nn import functional as F
 
-from sb3_ampo.ampo.backprop import can_backprop, readout_error
-from sb3_ampo.ampo.fitting import Fitter, in_chunks
 from sb3_ampo.ampo.policies import AMPOPolicy
 from sb3_ampo.common.distribution import log_probability
-from sb3_ampo.common.observations import take
-from sb3_ampo.common.returns import lambda_returns
-from sb3_ampo.common.table import PolicyTable
-from sb3_ampo.common.transitions import Estimates, Transitions
+from sb3_ampo.learning.backprop import can_backprop, readout_error
+from sb3_ampo.learning.fitting import Fitter, in_chunks
+from sb3_ampo.learning.table import PolicyTable
+from sb3_ampo.learning.transitions import Estimates, Transitions
+from sb3_ampo.returns import lambda_returns
+from sb3_ampo.spaces.observations import take
 
 _MOMENTS_RATE = 0.2
 # A rare action's one sample would otherwise drown the rest of the regression in noise.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch as th
 
-from sb3_ampo.common.table import PolicyTable
+from sb3_ampo.learning.table import PolicyTable
 from sb3_ampo.mirror_maps import MirrorMap
 
 _SHARPENING = 0.01

@@ -8,9 +8,9 @@ from torch import nn
 
 from sb3_ampo.ampo.critic import BackupValues, Critic
 from sb3_ampo.ampo.defaults import Glide
-from sb3_ampo.ampo.fitting import in_chunks
-from sb3_ampo.common.actions import ActionLayout, sample_choices
-from sb3_ampo.common.randomness import uniform_like
+from sb3_ampo.learning.fitting import in_chunks
+from sb3_ampo.learning.randomness import uniform_like
+from sb3_ampo.spaces.actions import ActionLayout, sample_choices
 
 # Actions enter on [−2, 2], so that they vary about as much as the standardised observations beside them.
 _HALF_RANGE = 2.0

@@ -15,22 +15,22 @@ from torch import nn
 from sb3_ampo.ampo.critic import ADVANTAGE_GAIN as ADVANTAGE_GAIN
 from sb3_ampo.ampo.critic import Critic, DuelingCritic
 from sb3_ampo.ampo.defaults import choose_defaults
-from sb3_ampo.ampo.fitting import in_chunks
 from sb3_ampo.ampo.joint_critic import JointCritic
-from sb3_ampo.ampo.networks import ScaledMlp
 from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.arrays import numpy_twin
-from sb3_ampo.common.components import Bins
-from sb3_ampo.common.encoders import encoded_space, make_encoder, update_encoder
 from sb3_ampo.common.extractors import NATURE_CNN_MIN_SIDE, GridExtractor, ImageExtractor, is_large_image
-from sb3_ampo.common.migration import format_in_force
-from sb3_ampo.common.observations import count
 from sb3_ampo.common.options import optional_arguments
 from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import ProjectionPolicy
-from sb3_ampo.common.structure import flat_space
+from sb3_ampo.learning.fitting import in_chunks
+from sb3_ampo.learning.networks import ScaledMlp
+from sb3_ampo.migration import format_in_force
 from sb3_ampo.mirror_maps import MirrorMap
 from sb3_ampo.parsing import choice, flag, integer, refuse_unknown
+from sb3_ampo.spaces.components import Bins
+from sb3_ampo.spaces.encoders import encoded_space, make_encoder, update_encoder
+from sb3_ampo.spaces.observations import count
+from sb3_ampo.spaces.structure import flat_space
 
 CRITICS = {"dueling": DuelingCritic, "joint": JointCritic}
 _BIAS_SPREAD = 0.1

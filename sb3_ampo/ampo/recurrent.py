@@ -10,14 +10,14 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
-from sb3_ampo.ampo.fitting import in_chunks
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MultiInputPolicy
 from sb3_ampo.arrays import Array, namespace
-from sb3_ampo.common.memory import POSITION, STATE, find_runs, has_memory, with_memory, without_memory
-from sb3_ampo.common.observations import concatenate, count
 from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import Observation
+from sb3_ampo.learning.fitting import in_chunks
+from sb3_ampo.learning.memory import POSITION, STATE, find_runs, has_memory, with_memory, without_memory
 from sb3_ampo.parsing import integer
+from sb3_ampo.spaces.observations import concatenate, count
 
 _MAX_HIDDEN, _MAX_LAYERS = 4096, 16
 
@@ -73,7 +73,7 @@ class MlpLstmPolicy(AMPOPolicy):
         return _beside(inputs, outputs[0]), following.permute(2, 0, 1, 3)
 
     def critic_features(self, obs: Any) -> th.Tensor:
-        """For rows as ``common/memory.py`` wraps them. Bare observations count as the first of an episode."""
+        """For rows as ``learning/memory.py`` wraps them. Bare observations count as the first of an episode."""
         if not has_memory(obs):
             return self.advance(obs, th.zeros(count(obs), *self.state_shape, device=self.device))[0]
         if POSITION not in obs:

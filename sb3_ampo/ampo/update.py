@@ -11,16 +11,16 @@ import torch as th
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_ampo.ampo.averaging import Iterates, Weights, average_into, read_weights, write_weights
-from sb3_ampo.ampo.backprop import can_backprop, weighted_error
 from sb3_ampo.ampo.configuration import NeuralConfiguration, uniform_share
 from sb3_ampo.ampo.evaluation import Batch, QEstimate, estimate_q, evaluate, fit_critic
 from sb3_ampo.ampo.exploration import bound_gaps, decay_scores, solve_decay
-from sb3_ampo.ampo.fitting import Fitter
 from sb3_ampo.common.overrides import overrides
-from sb3_ampo.common.randomness import make_generator, permutation
-from sb3_ampo.common.table import PolicyTable
-from sb3_ampo.common.transitions import Estimates, Transitions
 from sb3_ampo.descent import score_target
+from sb3_ampo.learning.backprop import can_backprop, weighted_error
+from sb3_ampo.learning.fitting import Fitter
+from sb3_ampo.learning.randomness import make_generator, permutation
+from sb3_ampo.learning.table import PolicyTable
+from sb3_ampo.learning.transitions import Estimates, Transitions
 
 # The decay is solved on this many states.
 _DECAY_ROWS = 512

@@ -1,1 +1,1 @@
-"""What the agents share: spaces, the policy head, rollouts, step control and saving."""
+"""The SB3 side of every agent: options, collection, buffers, policies and saving."""

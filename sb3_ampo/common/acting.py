@@ -8,10 +8,10 @@ import torch as th
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ampo.arrays import numpy_twin
-from sb3_ampo.common.actions import sample_choices
 from sb3_ampo.common.overrides import has_hooks, overrides
 from sb3_ampo.common.policies import ProjectionPolicy
 from sb3_ampo.mirror_maps import Entropy
+from sb3_ampo.spaces.actions import sample_choices
 
 
 class Actor:

@@ -11,11 +11,11 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import get_device
 
-from sb3_ampo.common.actions import ActionLayout
-from sb3_ampo.common.memory import attach_memory
-from sb3_ampo.common.observations import bytes_per_observation, check_observations, leaf_spaces, map_leaves, take
-from sb3_ampo.common.randomness import make_generator, permutation
-from sb3_ampo.common.transitions import Estimates, Transitions
+from sb3_ampo.learning.memory import attach_memory
+from sb3_ampo.learning.randomness import make_generator, permutation
+from sb3_ampo.learning.transitions import Estimates, Transitions
+from sb3_ampo.spaces.actions import ActionLayout
+from sb3_ampo.spaces.observations import bytes_per_observation, check_observations, leaf_spaces, map_leaves, take
 
 MAX_BUFFER_BYTES = 16 * 2**30
 # An update holds about this many bytes for each score of each step: probabilities, targets, weights and so on.

@@ -14,18 +14,18 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ampo.common.buffers import MirrorRolloutBuffer
-from sb3_ampo.common.components import Bins, read_components
 from sb3_ampo.common.devices import choose_device
-from sb3_ampo.common.migration import FORMAT_VERSION, building_as
-from sb3_ampo.common.observations import leaf_spaces
 from sb3_ampo.common.options import Option, PpoOption, clean_options
 from sb3_ampo.common.overrides import overrides
 from sb3_ampo.common.policies import ProjectionPolicy
-from sb3_ampo.common.randomness import make_generator
-from sb3_ampo.common.structure import FlattenStructure, VecFlattenStructure, is_nested, named_leaves
-from sb3_ampo.common.vector_envs import BatchedEnv, is_batched_env
+from sb3_ampo.learning.randomness import make_generator
+from sb3_ampo.migration import FORMAT_VERSION, building_as
 from sb3_ampo.parsing import choice, flag, integer, number
 from sb3_ampo.schedules import Constant, Divergence, ScheduleLike, StepSchedule, is_builtin, make_schedule
+from sb3_ampo.spaces.components import Bins, read_components
+from sb3_ampo.spaces.observations import leaf_spaces
+from sb3_ampo.spaces.structure import FlattenStructure, VecFlattenStructure, is_nested, named_leaves
+from sb3_ampo.spaces.vector_envs import BatchedEnv, is_batched_env
 
 MIN_STEPS_PER_ENV = 16
 share = partial(number, high=1)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from torch.distributions import Categorical
 
-from sb3_ampo.common.actions import ActionLayout, as_columns
+from sb3_ampo.spaces.actions import ActionLayout, as_columns
 
 
 class ProjectedDistribution(Distribution):

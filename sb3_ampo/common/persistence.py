@@ -11,10 +11,10 @@ from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_ampo.common.configuration import ConfiguredAlgorithm
-from sb3_ampo.common.migration import FORMAT_VERSION, migrate
 from sb3_ampo.common.options import options_of, refuse_unknown_arguments
-from sb3_ampo.common.replay import Replay
 from sb3_ampo.common.saving import atomic_path, find_model, saved_fields, strict_unpickling, with_zip_suffix
+from sb3_ampo.learning.replay import Replay
+from sb3_ampo.migration import FORMAT_VERSION, migrate
 from sb3_ampo.parsing import split_choice
 
 Model = TypeVar("Model", bound="PersistentAlgorithm")
@@ -39,8 +39,7 @@ class PersistentAlgorithm(ConfiguredAlgorithm):
             "rng",
             "replay",
             "_buffer_recipe",
-            "_use_masking",
-            "_last_infos",
+            "collector",
             "_automatic_device",
         ]
 

@@ -14,18 +14,18 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import get_device, obs_as_tensor
 
 from sb3_ampo.arrays import numpy_twin
-from sb3_ampo.common.actions import ActionLayout, as_columns, sample_choices
-from sb3_ampo.common.components import DEFAULT_BINS, Bins
 from sb3_ampo.common.distribution import ProjectedDistribution
 from sb3_ampo.common.distribution import log_probability as log_probability
-from sb3_ampo.common.masks import MASK_KEY, holds_masks, legal_in_observation
-from sb3_ampo.common.migration import building_as, format_in_force
-from sb3_ampo.common.observations import check_observations, count, leaf_spaces
 from sb3_ampo.common.overrides import overrides
-from sb3_ampo.common.randomness import make_generator, uniform_like
-from sb3_ampo.common.structure import by_path, flat_space
+from sb3_ampo.learning.randomness import make_generator, uniform_like
+from sb3_ampo.migration import building_as, format_in_force
 from sb3_ampo.mirror_maps import MirrorMap, make_mirror_map
 from sb3_ampo.mirror_maps.base import BuiltinMirrorMap
+from sb3_ampo.spaces.actions import ActionLayout, as_columns, sample_choices
+from sb3_ampo.spaces.components import DEFAULT_BINS, Bins
+from sb3_ampo.spaces.masks import MASK_KEY, holds_masks, legal_in_observation
+from sb3_ampo.spaces.observations import check_observations, count, leaf_spaces
+from sb3_ampo.spaces.structure import by_path, flat_space
 
 Observation: TypeAlias = Any  # an array, or a dict or tuple in the form of the env's space
 

@@ -11,8 +11,6 @@ from typing import Any
 from uuid import uuid4
 from zipfile import BadZipFile, ZipFile
 
-from sb3_ampo.common.migration import FORMAT_VERSION as FORMAT_VERSION
-
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:

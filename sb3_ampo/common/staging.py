@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ampo.common.buffers import MirrorRolloutBuffer
-from sb3_ampo.common.observations import map_leaves
+from sb3_ampo.spaces.observations import map_leaves
 
 
 class Staging:

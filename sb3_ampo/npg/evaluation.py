@@ -7,12 +7,12 @@ import torch as th
 
 from sb3_ampo.common.overrides import overrides
 from sb3_ampo.common.policies import log_probability
-from sb3_ampo.common.returns import lambda_returns
-from sb3_ampo.common.table import PolicyTable
-from sb3_ampo.common.transitions import Estimates, Transitions
+from sb3_ampo.learning.table import PolicyTable
+from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.npg import oracles
 from sb3_ampo.npg.design import Block, Design
 from sb3_ampo.npg.policies import LinearPolicy, combine
+from sb3_ampo.returns import lambda_returns
 
 _REFIT_RIDGE = 1e-6
 

@@ -10,15 +10,15 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ampo.common.algorithm import MirrorDescentAlgorithm
+from sb3_ampo.common.agent import MirrorDescentAlgorithm
 from sb3_ampo.common.buffers import MirrorRolloutBuffer, bytes_per_step, check_memory
 from sb3_ampo.common.configuration import check_schedule, share
 from sb3_ampo.common.options import Option, is_given, refuse_unknown_arguments
-from sb3_ampo.common.stepping import Step, Stepper
-from sb3_ampo.common.transitions import Estimates, Transitions
 from sb3_ampo.descent import score_target
 from sb3_ampo.features import Features
 from sb3_ampo.features.builtin import default_features, is_table
+from sb3_ampo.learning.stepping import Step, Stepper
+from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.npg import defaults, oracles
 from sb3_ampo.npg.design import condition_number
 from sb3_ampo.npg.evaluation import Batch, QRegression

@@ -12,13 +12,13 @@ from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
 from sb3_ampo.arrays import Array, cast, numpy_twin
-from sb3_ampo.common.observations import map_leaves
 from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import ProjectionPolicy
 from sb3_ampo.features import Features, JointFeatures, make_features
 from sb3_ampo.features.base import Active
 from sb3_ampo.features.builtin import MAX_WEIGHTS, BuiltinFeatures, default_features
 from sb3_ampo.parsing import flag, refuse_unknown
+from sb3_ampo.spaces.observations import map_leaves
 
 
 def combine(features: Array | Active, weights: Array) -> Array:

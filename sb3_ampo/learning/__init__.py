@@ -1,0 +1,1 @@
+"""What updates are made of: replay, heads, step control, fitting and cloning."""

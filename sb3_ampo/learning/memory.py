@@ -1,0 +1,53 @@
+"""How a recurrent policy's state travels with experience.
+
+Each row is wrapped with the state that the agent had on reaching it, and with a position. Rows with consecutive
+positions are consecutive steps of one episode. So any selection of rows, in any order, can be unrolled: each run of
+consecutive rows starts from its stored state.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch as th
+
+from sb3_ampo.learning.transitions import Transitions
+
+# No key of an observation space can clash with these, since torch refuses a dot in a module's name.
+OBSERVATION, STATE, POSITION = ".observation", ".state", ".position"
+
+
+def has_memory(observations: Any) -> bool:
+    return isinstance(observations, dict) and STATE in observations
+
+
+def without_memory(observations: Any) -> Any:
+    return observations[OBSERVATION] if has_memory(observations) else observations
+
+
+def with_memory(observations: Any, states: th.Tensor, positions: th.Tensor | None = None) -> dict[str, Any]:
+    """Without ``positions``, no row follows another."""
+    return {OBSERVATION: observations, STATE: states} | ({} if positions is None else {POSITION: positions})
+
+
+def attach_memory(rollout: Transitions, before: th.Tensor, after: th.Tensor, steps_before: int) -> Transitions:
+    """:param before: the state on reaching each row, and ``after`` on leaving it
+    :param steps_before: the steps of all earlier rollouts, whose positions these must not meet
+    """
+    # A position is skipped where a row does not follow the last. That row's final observation takes it.
+    positions = 4 * steps_before + (1 + 2 * (~rollout.continues).roll(1)).cumsum(0)
+    cut_short = rollout.cut_short
+    return replace(
+        rollout,
+        observations=with_memory(rollout.observations, before, positions),
+        final_observations=with_memory(rollout.final_observations, after[cut_short], positions[cut_short] + 1),
+    )
+
+
+def find_runs(positions: th.Tensor, longest: int) -> tuple[th.Tensor, th.Tensor]:
+    """Each row's step within its run, and the number of that run. Runs are cut to ``longest`` rows."""
+    ordered, order = positions.sort(stable=True)
+    index = th.arange(len(order), device=order.device)
+    begins = ordered.diff(prepend=ordered[:1]) != 1
+    steps = (index - (index * begins).cummax(0).values) % longest
+    back = order.argsort()
+    return steps[back], ((steps == 0).cumsum(0) - 1)[back]

@@ -1,0 +1,67 @@
+"""Experience as updates read it: flat rows, in stretches that each know what followed them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import torch as th
+
+from sb3_ampo.spaces.observations import concatenate, map_leaves, take
+
+
+class Estimates(NamedTuple):
+    """What the critic and the policy say of each row."""
+
+    values: th.Tensor
+    returns: th.Tensor
+    log_probs: th.Tensor
+
+
+@dataclass
+class Transitions:
+    """Stretches of experience laid end to end, one row for each step."""
+
+    observations: Any
+    choices: th.Tensor  # (rows, n_components)
+    legal: th.Tensor | None  # (rows, n_components, width)
+    rewards: th.Tensor
+    terminated: th.Tensor
+    continues: th.Tensor  # whether the next row is the next step of the same episode
+    episode_steps: th.Tensor  # steps since the episode began
+    log_probs: th.Tensor  # under the policy that acted
+    # The next observation of each row that neither continues nor terminated: at a time limit or a stretch's end.
+    final_observations: Any
+
+    def __len__(self) -> int:
+        return self.rewards.shape[0]
+
+    @property
+    def cut_short(self) -> th.Tensor:
+        return ~self.continues & ~self.terminated
+
+    def following(self, values: th.Tensor, final_values: th.Tensor) -> th.Tensor:
+        """Each row's next-state value, from the values of ``observations`` and of ``final_observations``."""
+        next_values = values.roll(-1) * self.continues
+        next_values[self.cut_short] = final_values
+        return next_values
+
+    def map(self, function: Callable[[Any], Any]) -> "Transitions":
+        """With ``function`` applied to every array."""
+        columns = {name: column for name, column in vars(self).items() if column is not None}
+        return replace(self, **{name: map_leaves(function, column) for name, column in columns.items()})
+
+    def piece(self, start: int, stop: int) -> "Transitions":
+        """Some consecutive rows, as a stretch that stands alone."""
+        cut_short, piece = self.cut_short, self.map(lambda column: column[start:stop])
+        first = int(cut_short[:start].sum())
+        piece.final_observations = take(self.final_observations, slice(first, first + int(cut_short[start:stop].sum())))
+        if piece.continues[-1]:
+            piece.continues = th.cat([piece.continues[:-1], ~piece.continues[-1:]])
+            piece.final_observations = concatenate([piece.final_observations, take(self.observations, slice(stop, stop + 1))])
+        return piece
+
+    @staticmethod
+    def join(parts: Sequence["Transitions"]) -> "Transitions":
+        columns = [[getattr(part, column.name) for part in parts] for column in fields(Transitions)]
+        joined: list[Any] = [None if column[0] is None else concatenate(column) for column in columns]
+        return Transitions(*joined)

@@ -1,0 +1,190 @@
+"""Modules from raw observations to what a features extractor expects. They take NumPy arrays too."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import nn
+
+from sb3_ampo.arrays import Array, cast, clip, namespace
+from sb3_ampo.common.extractors import channels_first, has_channels_last
+from sb3_ampo.features.scaling import RunningMoments
+from sb3_ampo.migration import format_in_force
+from sb3_ampo.spaces.observations import categories
+
+MAX_ONE_HOT = 1_000_000
+_MAX_DEVIATIONS = 5.0
+_OFTEN = 0.25
+# A square of bytes this small is more often a grid of codes than a picture.
+_MAX_CODED_SIDE, _MAX_CODED_CHANNELS, _N_CODES = 25, 12, 12
+_PAIR_REACH, _MIN_PAIRED_SIDE, _MAX_PAIRED_CHANNELS = 2, 8, 12
+
+
+class OneHotEncoder(nn.Module):
+    """Unlike SB3's preprocessing, this honours ``start`` and an ``nvec`` of any shape."""
+
+    components: th.Tensor
+    levels: th.Tensor
+
+    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
+        super().__init__()
+        starts, sizes = categories(space)
+        if (n_inputs := sum(sizes.tolist())) > MAX_ONE_HOT:
+            raise ValueError(f"The observation space {space} needs {n_inputs:,} one-hot inputs; the limit is {MAX_ONE_HOT:,}")
+        self.n_components = len(sizes)
+        levels = np.concatenate([start + np.arange(size) for start, size in zip(starts, sizes, strict=True)])
+        self.register_buffer("components", th.as_tensor(np.repeat(np.arange(len(sizes)), sizes)), persistent=False)
+        self.register_buffer("levels", th.as_tensor(levels), persistent=False)
+
+    def forward(self, observations: Array) -> Array:
+        values = cast(observations, "int64").reshape(-1, self.n_components)
+        if self.n_components > 1:
+            values = values[:, self.components]
+        return cast(values == self.levels, "float32")
+
+
+class FloatEncoder(nn.Module):
+    def __init__(self, shape: tuple[int, ...], divisor: float) -> None:
+        super().__init__()
+        self.shape, self.divisor = shape or (1,), divisor
+
+    def forward(self, observations: Array) -> Array:
+        values = cast(observations, "float32").reshape(-1, *self.shape)
+        return values if self.divisor == 1 else values / self.divisor
+
+
+class StandardisingEncoder(RunningMoments):
+    def forward(self, observations: Array) -> Array:
+        return clip(self.standardise(observations), -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+
+
+class CentringEncoder(RunningMoments):
+    """Format 1's, for boolean grids. Dividing by the spread too would blow up their rarely lit cells."""
+
+    def forward(self, observations: Array) -> Array:
+        return self.centre(observations)
+
+
+class GridEncoder(RunningMoments):
+    """Centres only the cells that are often lit.
+
+    A rare cell stays exactly 0. Centred, it would get a tiny gradient at every step, which Adam blows up into a drift.
+    """
+
+    common_mean: th.Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.register_buffer("common_mean", th.zeros(shape))
+
+    def cells(self, observations: Array) -> Array:
+        return observations
+
+    def update(self, observations: th.Tensor) -> None:
+        super().update(self.cells(observations))
+        self.common_mean.copy_(self.mean.minimum(2 * (self.mean - _OFTEN)).clamp(min=0))
+
+    def forward(self, observations: Array) -> Array:
+        return cast(self.cells(observations), "float32").reshape(-1, *self.shape) - self.common_mean
+
+
+class CodeEncoder(GridEncoder):
+    """Each channel of a small image as one plane for each low value, which may be a code, and one of its brightness."""
+
+    codes: th.Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__((shape[0] * (_N_CODES + 1), *shape[1:]))
+        self.n_channels = shape[0]
+        self.register_buffer("codes", th.arange(_N_CODES).float().reshape(-1, 1, 1), persistent=False)
+
+    def cells(self, observations: Array) -> Array:
+        values = cast(observations, "float32").reshape(-1, self.n_channels, 1, *self.shape[1:])
+        return namespace(values).concatenate([cast(values == self.codes, "float32"), values / 255], axis=2)
+
+    def _without_outliers(self, batch: th.Tensor) -> th.Tensor:
+        return batch
+
+
+class PairEncoder(GridEncoder):
+    """A boolean grid's cells, and flags for "somewhere, channel i is lit at this offset from channel j" (Liang et al., 2016).
+
+    Without them, a perceptron has to learn what a near miss means at each place anew.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        n_channels, height, width = channels_first(shape)
+        # With blank columns after each row, an offset is a shift along the flattened grid. Its opposite only swaps i and j.
+        stride, steps = width + _PAIR_REACH, range(-_PAIR_REACH, _PAIR_REACH + 1)
+        shifts = [shift for down in steps for right in steps if (shift := down * stride + right) >= 0]
+        super().__init__((math.prod(shape) + len(shifts) * n_channels**2,))
+        self.grid_shape, self.shifts, self.n_places = shape, shifts, height * stride
+
+    def cells(self, observations: Array) -> Array:
+        xp, grids = namespace(observations), cast(observations, "float32").reshape(-1, *self.grid_shape)
+        rows = grids if has_channels_last(self.grid_shape) else xp.moveaxis(grids, 1, 3)
+        padded = xp.concatenate([rows, 0 * rows[:, :, :_PAIR_REACH]], axis=2).reshape(-1, self.n_places, rows.shape[3])
+        planes = xp.moveaxis(padded, 1, 2)
+        counts = [planes[:, :, shift:] @ padded[:, : self.n_places - shift] for shift in self.shifts]
+        parts = [grids, *counts]
+        return xp.concatenate([part.reshape(-1, math.prod(part.shape[1:])) for part in parts], axis=1) > 0
+
+
+class DictEncoder(nn.Module):
+    def __init__(self, encoders: dict[str, nn.Module]) -> None:
+        super().__init__()
+        self.names = list(encoders)  # a ModuleDict refuses keys with a dot
+        self.encoders = nn.ModuleList(encoders.values())
+
+    def forward(self, observations: dict[str, Array]) -> dict[str, Array]:
+        # By attribute, which is how a `numpy_twin` holds its children.
+        return {name: getattr(self.encoders, str(index))(observations[name]) for index, name in enumerate(self.names)}
+
+
+def make_encoder(space: spaces.Space, normalize_images: bool, standardise: bool | dict[str, bool], flat: bool) -> nn.Module:
+    """:param standardise: whether to do more than PPO's preprocessing does; for a Dict, perhaps key by key
+    :param flat: whether a perceptron alone reads the output, which may then have any shape
+    """
+    if isinstance(space, spaces.Dict):
+        choices = standardise if isinstance(standardise, dict) else dict.fromkeys(space.spaces, standardise)
+        return DictEncoder(
+            {key: make_encoder(leaf, normalize_images, choices[key], flat) for key, leaf in space.spaces.items()}
+        )
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return OneHotEncoder(space)
+    shape, image = space.shape or (), normalize_images and is_image_space(space)
+    if standardise and len(shape) == 3 and space.dtype == bool:
+        if format_in_force() == 1:
+            return CentringEncoder(shape)
+        n_channels, *sides = channels_first(shape)
+        paired = flat and n_channels <= _MAX_PAIRED_CHANNELS and min(sides) >= _MIN_PAIRED_SIDE
+        return PairEncoder(shape) if paired else GridEncoder(shape)
+    small = image and shape[0] <= _MAX_CODED_CHANNELS and shape[1] == shape[2] <= _MAX_CODED_SIDE
+    if standardise and small and format_in_force() >= 2:
+        return CodeEncoder(shape)
+    # Images and flags have a scale already.
+    if standardise and isinstance(space, spaces.Box) and len(shape) < 3 and space.dtype != bool:
+        return StandardisingEncoder(shape or (1,))
+    return FloatEncoder(shape, 255.0 if image else 1.0)
+
+
+def encoded_space(space: spaces.Space, encoder: nn.Module) -> spaces.Space:
+    """The space as extractors see it. SB3's cannot size a MultiDiscrete of more than one dimension."""
+    if isinstance(space, spaces.Dict) and isinstance(encoder, DictEncoder):
+        leaves = zip(encoder.names, encoder.encoders, strict=True)
+        return spaces.Dict([(key, encoded_space(space[key], leaf)) for key, leaf in leaves])
+    if isinstance(encoder, CodeEncoder | PairEncoder):
+        return spaces.Box(0, 1, encoder.shape)
+    return spaces.MultiDiscrete(space.nvec.ravel()) if isinstance(space, spaces.MultiDiscrete) else space
+
+
+def update_encoder(encoder: nn.Module, observations: Any) -> None:
+    """Add a batch to the running statistics, where the encoder keeps any."""
+    if isinstance(encoder, DictEncoder):
+        for name, leaf in zip(encoder.names, encoder.encoders, strict=True):
+            update_encoder(leaf, observations[name])
+    elif isinstance(encoder, RunningMoments):
+        encoder.update(observations)

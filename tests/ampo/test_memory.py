@@ -1,0 +1,125 @@
+"""Recurrent policies, against a plain loop over ``predict``."""
+
+import copy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from benchmarks.envs import RecallCue
+from sb3_ampo import AMPO, MDPO
+from sb3_ampo.ampo.recurrent import MlpLstmPolicy
+from sb3_ampo.learning.memory import STATE
+from sb3_ampo.learning.transitions import Transitions
+from tests.support.envs import Cue, Scripted, build
+from tests.support.runs import weights
+from tests.test_returns import KeepBuffer
+
+SMALL = {"lstm_hidden_size": 6, "n_lstm_layers": 2}
+MAKERS = [lambda: Scripted([1, 2, 3], terminates=True), lambda: Scripted([1] * 7)]
+
+
+def untrained(env, **policy_kwargs):
+    """Its outputs depend on the state, and no update moves them."""
+    options = {"n_steps": 5, "gamma": 0.5, "gae_lambda": 0, "step_size": 0, "learning_rate": 0}
+    model = build(AMPO, env, policy="MlpLstmPolicy", policy_kwargs=SMALL | policy_kwargs, **options)
+    for network in (model.policy.score_net, model.policy.critic):
+        network.head.weight.data.normal_()
+    model.policy.value_moments.fill_(1)
+    return model
+
+
+@th.no_grad()
+def along_an_episode(model):
+    """V and π at each step of any ``Scripted`` episode, one step at a time."""
+    values, probabilities, state = [], [], None
+    for step in range(8):
+        observation = np.float32([[step]])
+        values.append(model.policy.predict_values(model.policy.remember(th.as_tensor(observation), state)).item())
+        probabilities.append(model.action_probabilities(observation, state=state)[0])
+        state = model.predict(observation, state)[1]
+    return np.array(values), np.array(probabilities)
+
+
+@pytest.mark.parametrize("activation", [th.nn.ReLU, th.nn.GELU], ids=["numpy", "torch"])
+@pytest.mark.parametrize(
+    "vectorise", [DummyVecEnv, lambda makers: gym.vector.VectorWrapper(gym.vector.SyncVectorEnv(makers))], ids=["sb3", "late"]
+)
+def test_the_state_resets_carries_over_and_bootstraps(activation, vectorise):
+    model, callback = untrained(vectorise(MAKERS), activation_fn=activation), KeepBuffer()
+    values, probabilities = along_an_episode(model)
+    assert abs(values[6] - model.policy.predict_values(th.tensor([[6.0]])).item()) > 0.01  # so the state matters
+    for _ in range(3):  # later rollouts begin in the middle of episodes
+        buffer = model.learn(1, callback, reset_num_timesteps=False).rollout_buffer
+        steps = buffer.observations[..., 0].astype(int)
+        np.testing.assert_allclose(buffer.values, values[steps], atol=1e-4)
+        np.testing.assert_allclose(np.exp(buffer.log_probs), probabilities[steps, buffer.actions[..., 0]], atol=1e-4)
+        following = np.where(buffer.rewards == 3, 0, values[steps + 1])  # 7 is the observation at the time limit
+        np.testing.assert_allclose(callback.returns, buffer.rewards + 0.5 * following, atol=1e-4)
+
+
+def test_replayed_stretches_start_from_their_stored_states_and_are_then_unrolled():
+    model = untrained(DummyVecEnv(MAKERS)).learn(40)
+    values, _ = along_an_episode(model)
+    first, *_, last = model.replay.stretches
+    drawn = Transitions.join([last.piece(6, 9), first.piece(1, 4)])
+    steps = drawn.observations[".observation"][:, 0].long()
+    assert steps.tolist() == [2, 3, 4, 1, 2, 0]
+    drawn.observations[STATE][[1, 2, 4]] = 9.0  # only a run's first state may be read
+    np.testing.assert_allclose(model._evaluate(drawn, 0, model.rng).values, values[steps], atol=1e-4)
+
+
+def test_predict_takes_and_gives_recurrent_ppos_states():
+    model = untrained(DummyVecEnv(MAKERS))
+    _, state = model.predict(np.ones((3, 1)))
+    assert [part.shape for part in state] == [(2, 3, 6)] * 2
+    _, (hidden, _) = model.predict(np.ones((3, 1)), state, np.array([True, False, True]))
+    assert [np.allclose(hidden[:, env], state[0][:, env]) for env in range(3)] == [True, False, True]
+    with pytest.raises(ValueError, match=r"expected \(2, 2, 1, 6\)"):
+        model.predict(np.ones(1), state)
+
+
+@pytest.mark.parametrize(("agent", "spec"), [(AMPO, "tsallis:1.5"), (MDPO, "entropy")])
+def test_a_cue_is_recalled_under_masks(agent, spec, tmp_path):
+    env = make_vec_env(lambda: RecallCue(delay=4), 4, seed=0)
+    agent("MlpLstmPolicy", env, mirror_map=spec, n_steps=64, seed=0).learn(6000).save(tmp_path / "model")
+    assert evaluate_with_masks(agent.load(tmp_path / "model"), env, 40)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "observation_space", "action_space"),
+    [
+        ("CnnLstmPolicy", spaces.Box(0, 1, (4, 4, 2), bool), None),
+        ("MultiInputLstmPolicy", spaces.Dict(a=spaces.Discrete(2), b=spaces.Box(0, 1, (2,))), spaces.Box(-1, 1, (2,))),
+    ],
+)
+def test_other_spaces(policy, observation_space, action_space, tmp_path):
+    env = make_vec_env(lambda: Cue(observation_space, action_space), 2)
+    model = build(AMPO, env, policy=policy, policy_kwargs=SMALL).learn(1536)
+    model.policy.save(tmp_path / "policy.pth")
+    assert evaluate_policy(type(model.policy).load(tmp_path / "policy.pth", "cpu"), env, 10)[0] == 1
+
+
+def test_a_resumed_run_goes_on_with_its_state(tmp_path):
+    model = build(AMPO, "CartPole-v1", policy="MlpLstmPolicy", policy_kwargs=SMALL).learn(128)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "replay")
+    loaded = AMPO.load(tmp_path / "model", seed=None)
+    loaded.set_env(copy.deepcopy(model.env), force_reset=False)
+    loaded.load_replay_buffer(tmp_path / "replay")
+    assert th.equal(*(weights(run.learn(128, reset_num_timesteps=False)) for run in (model, loaded)))
+
+
+def test_a_subclass_that_acting_cannot_honour_is_refused():
+    class Forward(MlpLstmPolicy):
+        def forward(self, *arguments):
+            return super().forward(*arguments)
+
+    with pytest.raises(TypeError, match="override those instead"):
+        build(AMPO, Cue(), policy=Forward)

@@ -1,0 +1,93 @@
+"""The fit without autograd, against the fit with it."""
+
+import pytest
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_ampo import AMPO
+from sb3_ampo.ampo import evaluation, update
+from sb3_ampo.learning.backprop import Backprop, can_backprop, readout_error, weighted_error
+from sb3_ampo.learning.networks import ScaledMlp
+from tests.support.envs import Cue, build
+from tests.support.runs import weights
+
+LOSSES = {
+    weighted_error: ((7, 3), lambda outputs, targets, importance: (importance * (outputs - targets) ** 2).mean()),
+    readout_error: ((7,), lambda outputs, readout, targets: (((outputs * readout).sum(1) - targets) ** 2).mean()),
+}
+
+
+@pytest.mark.parametrize("error", LOSSES)
+@pytest.mark.parametrize("widths", [[], [5], [6, 4]])
+@pytest.mark.parametrize(("activation", "layer_norm"), [(nn.ReLU, True), (nn.ReLU, False), (nn.Tanh, True)])
+def test_the_gradients_are_those_of_autograd(error, widths, activation, layer_norm):
+    th.manual_seed(0)
+    network = ScaledMlp(2, 3, widths, activation, layer_norm).double()
+    for weight in network.parameters():
+        nn.init.normal_(weight)
+    last_shape, loss = LOSSES[error]
+    inputs, *columns = (th.randn(shape, dtype=th.float64) for shape in ((7, 2), (7, 3), last_shape))
+    expected = loss(network(inputs), *columns)
+    gradients = th.autograd.grad(expected, list(network.parameters()))
+    assert can_backprop(network)
+    backprop = Backprop(network)
+    with th.inference_mode():
+        backprop(error, 1 - inputs, *columns)  # gradients must not add up
+        found = backprop(error, inputs, *columns)
+    th.testing.assert_close([found, *(weight.grad for weight in network.parameters())], [expected, *gradients])
+
+
+@pytest.mark.parametrize(
+    ("action_space", "options"),
+    [
+        (spaces.Discrete(3), {}),
+        (spaces.Box(-1, 1, (2,)), {}),
+        (spaces.MultiDiscrete([2, 40]), {"max_grad_norm": 0.01}),
+        (spaces.Discrete(3), {"policy_kwargs": {"optimizer_class": th.optim.SGD}}),
+    ],
+)
+def test_an_update_is_the_same_either_way(action_space, options, monkeypatch):
+    def run():
+        model = build(AMPO, Cue(action_space=action_space), n_epochs=1, **options).learn(128)
+        return weights(model), [model.logger.name_to_value[f"train/{name}"] for name in ("loss", "value_loss")]
+
+    with monkeypatch.context() as patch:
+        patch.delattr(th.Tensor, "backward")
+        quick = run()
+    for module in (evaluation, update):
+        monkeypatch.setattr(module, "can_backprop", lambda network: False)
+    th.testing.assert_close(quick, run(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda policy, hook: policy.critic.head.weight.register_hook(hook),
+        lambda policy, hook: policy.score_net.head.bias.register_post_accumulate_grad_hook(hook),
+        lambda policy, hook: policy.score_net.head.register_full_backward_hook(hook),
+        lambda policy, hook: policy.optimizer.register_step_post_hook(hook),
+    ],
+)
+def test_hooks_on_gradients_and_steps_are_called(watch):
+    model, calls = build(AMPO, "CartPole-v1"), []
+    watch(model.policy, lambda *arguments: calls.append(arguments))
+    model.learn(128)
+    assert len(calls) >= model.n_epochs
+
+
+def test_a_frozen_layer_stays_as_it_is():
+    model = build(AMPO, "CartPole-v1")
+    frozen, free = model.policy.critic.hidden[0].requires_grad_(False).weight, model.policy.score_net.hidden[0].weight
+    before = frozen.clone(), free.clone()
+    model.learn(256)
+    assert th.equal(frozen, before[0])
+    assert not th.equal(free, before[1])
+
+
+def test_other_layers_and_tied_weights_are_left_to_autograd():
+    tied = ScaledMlp(2, 3, [4, 4, 4], nn.ReLU, False)
+    tied.hidden[4].weight = tied.hidden[2].weight
+    assert not can_backprop(tied)
+    assert not can_backprop(ScaledMlp(2, 3, [4], nn.ELU, False))

@@ -1,0 +1,81 @@
+"""What the networks are shown of a boolean grid."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+
+from sb3_ampo import AMPO
+from sb3_ampo.spaces.encoders import PairEncoder
+from tests.support.envs import Cue, build
+
+
+def pairs_in(grid):
+    """Every (offset, channel, channel) that a grid with its channels last shows, by looking at each two lit cells."""
+    found = set()
+    for (row, column, channel), (other_row, other_column, other) in product(np.argwhere(grid).tolist(), repeat=2):
+        offset = (row - other_row, column - other_column)
+        if max(map(abs, offset)) <= 2 and offset >= (0, 0):
+            found.add((offset, channel, other))
+    return found
+
+
+@pytest.mark.parametrize("convert", [np.asarray, th.as_tensor])
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("shape", [(10, 10, 4), (8, 11, 3), (9, 8, 1)])
+def test_the_flags_are_those_of_a_search_over_all_two_cells(shape, channels_last, convert):
+    grids = np.random.default_rng(0).random((40, *shape)) < 0.05
+    given = grids if channels_last else grids.transpose(0, 3, 1, 2)
+    offsets = [offset for offset in product(range(-2, 3), repeat=2) if offset >= (0, 0)]
+    names = list(product(offsets, range(shape[2]), range(shape[2])))
+    outputs = np.asarray(PairEncoder(given.shape[1:]).cells(convert(given)))
+    assert np.array_equal(outputs[:, : -len(names)], given.reshape(40, -1))
+    for grid, flags in zip(grids, outputs[:, -len(names) :], strict=True):
+        assert {names[index] for index in np.flatnonzero(flags)} == pairs_in(grid)
+
+
+class Chase(Cue):
+    """Say on which side of a hunter its prey is. Training shows them in the upper rows only."""
+
+    def __init__(self):
+        super().__init__(spaces.Box(0, 1, (12, 12, 2), bool), spaces.Discrete(2))
+
+    @staticmethod
+    def scene(row, column, side):
+        grid = np.zeros((12, 12, 2), bool)
+        grid[row, column, 0] = grid[row, column + 2 * side - 1, 1] = True
+        return grid
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        row, column, self.side = self.np_random.integers([0, 1, 0], [6, 11, 2])
+        return self.scene(row, column, self.side), {}
+
+    def step(self, action):
+        return self.scene(0, 1, 0), float(action == self.side), True, False, {}
+
+
+def test_what_is_learned_in_one_part_of_a_grid_holds_in_another():
+    model = build(AMPO, Chase()).learn(2000)
+    places = list(product(range(6, 12), range(1, 11), range(2)))
+    actions, _ = model.predict(np.array([Chase.scene(*place) for place in places]), deterministic=True)
+    assert np.mean(actions == [side for *_, side in places]) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "paired"),
+    [
+        ((8, 8, 12), {}, True),
+        ((8, 8, 13), {}, False),
+        ((7, 7, 3), {}, False),
+        ((8, 8, 3), {"policy": "CnnPolicy"}, False),
+        ((8, 8, 3), {"policy": "MlpLstmPolicy"}, False),
+        ((8, 8, 3), {"policy_kwargs": {"normalize_observations": False}}, False),
+    ],
+)
+def test_which_grids_get_the_flags(shape, options, paired):
+    env = Cue(spaces.Box(0, 1, shape, bool))
+    encoded = build(AMPO, env, **options).policy.encoder(th.as_tensor(np.array(env.cues)))
+    assert encoded.shape[1:] == ((np.prod(shape) + 13 * shape[2] ** 2,) if paired else shape)

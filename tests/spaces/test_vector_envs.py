@@ -1,0 +1,92 @@
+"""Gymnasium's vector envs and EnvPool's pools, in every way that they reset."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ampo import AMPO, BatchedEnv, NPGLogLinear
+from tests.support.envs import AGENTS, MaskedBandit, Scripted, build
+from tests.test_returns import KeepBuffer
+
+MAKERS = [lambda: Scripted([1, 2, 3], terminates=True), lambda: Scripted([4, 5]), lambda: Scripted([6] * 9)]
+
+
+class Pool:
+    """EnvPool's interface: single-env spaces, resets by id, and an idle step for an env that was not reset."""
+
+    send = recv = None
+    all_env_ids = np.arange(3)
+
+    def __init__(self):
+        self.env = SyncVectorEnv(MAKERS)
+        self.observation_space, self.action_space = self.env.single_observation_space, self.env.single_action_space
+
+    def reset(self, ids=None):
+        ids = self.all_env_ids if ids is None else ids
+        return self.env.reset(options={"reset_mask": np.isin(self.all_env_ids, ids)} if len(ids) < 3 else None)[0][ids], {
+            "env_id": ids
+        }
+
+    def step(self, actions):
+        return *self.env.step(actions)[:4], {"env_id": self.all_env_ids}
+
+
+KINDS = {mode.value: lambda mode=mode: SyncVectorEnv(MAKERS, autoreset_mode=mode, copy=False) for mode in AutoresetMode}
+KINDS |= {"wrapped": lambda: gym.wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv(MAKERS)), "pool": Pool}
+
+
+@pytest.mark.parametrize("agent", [AMPO, NPGLogLinear])
+@pytest.mark.parametrize("kind", KINDS)
+def test_returns_and_statistics_equal_those_worked_out_on_paper(agent, kind):
+    """V(s) = 10 s and γ = λ = 1/2. One env terminates, one meets a time limit twice, and one runs on."""
+    linear = {"policy_kwargs": {"net_arch": [], "normalize_observations": False}}
+    options = {"features": "linear"} if agent is NPGLogLinear else linear
+    model, callback = build(agent, KINDS[kind](), n_steps=4, gamma=0.5, gae_lambda=0.5, **options), KeepBuffer()
+    if agent is NPGLogLinear:
+        model.policy.value_weights.fill_(50)  # the features are (s/5 − 1, 1)
+    else:
+        model.policy.critic.head.weight.data[0] = 10
+    buffer = model.learn(12, callback).rollout_buffer
+    assert buffer.observations[..., 0].T.tolist() == [[0, 1, 2, 0], [0, 1, 0, 1], [0, 1, 2, 3]]
+    assert buffer.rewards.T.tolist() == [[1, 2, 3, 1], [4, 5, 4, 5], [6, 6, 6, 6]]
+    terminated = [1 + (10 + 7.75) / 4, 2 + (20 + 3) / 4, 3, 1 + 10 / 2]
+    truncated = [4 + (10 + 15) / 4, 5 + 20 / 2] * 2
+    running = [6 + (10 + 16) / 4, 6 + (20 + 20) / 4, 6 + (30 + 26) / 4, 6 + 40 / 2]
+    np.testing.assert_allclose(callback.returns.T, [terminated, truncated, running], rtol=1e-5)
+    assert sorted((episode["r"], episode["l"]) for episode in model.ep_info_buffer) == [(6, 3), (9, 2), (9, 2)]
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_natively_batched_cartpole_has_no_false_transition(agent, tmp_path):
+    env = gym.make_vec("CartPole-v1", 40)
+    model = build(agent, env, n_steps=None).learn(2000)
+    assert model.env.resets_late
+    assert (model.rollout_buffer.rewards == 1).all()
+    assert all(episode["r"] == episode["l"] >= 8 for episode in model.ep_info_buffer)
+    model.save(tmp_path / "model")
+    assert (
+        evaluate_policy(loaded := agent.load(tmp_path / "model", gym.make_vec("CartPole-v1", 3)), loaded.get_env(), 3)[0] >= 8
+    )
+
+
+def test_the_adapter_takes_sb3s_wrappers_and_follows_the_seed():
+    def rewards():
+        return build(AMPO, VecNormalize(BatchedEnv(gym.make_vec("CartPole-v1", 4)))).learn(256).rollout_buffer.rewards
+
+    assert (rewards() > 0).all()
+    np.testing.assert_array_equal(rewards(), rewards())
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, VectorWrapper])
+def test_the_members_masks_are_found(wrap):
+    assert not build(AMPO, wrap(SyncVectorEnv([MaskedBandit] * 2))).learn(128).rollout_buffer.legal.all()
+
+
+def test_many_envs_get_one_pass_and_no_replay_however_long_the_run():
+    few, many = (AMPO("MlpPolicy", gym.make_vec("CartPole-v1", n_envs)) for n_envs in (8, 256))
+    few._steps_learned = many._steps_learned = 10**7
+    assert (few.n_steps, few.n_epochs, few._critic_epochs()) == (64, 4, 8)
+    assert (many.n_steps, many.n_epochs, many._critic_epochs(), many.batch_size) == (16, 1, 1, 1024)
