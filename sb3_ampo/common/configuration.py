@@ -22,10 +22,10 @@ from sb3_ampo.learning.randomness import make_generator
 from sb3_ampo.migration import FORMAT_VERSION, building_as
 from sb3_ampo.parsing import choice, flag, integer, number
 from sb3_ampo.schedules import Constant, Divergence, ScheduleLike, StepSchedule, is_builtin, make_schedule
+from sb3_ampo.spaces.adaptation import adapt_env
 from sb3_ampo.spaces.components import Bins, read_components
 from sb3_ampo.spaces.observations import leaf_spaces
-from sb3_ampo.spaces.structure import FlattenStructure, VecFlattenStructure, is_nested, named_leaves
-from sb3_ampo.spaces.vector_envs import BatchedEnv, is_batched_env
+from sb3_ampo.spaces.structure import named_leaves
 
 MIN_STEPS_PER_ENV = 16
 share = partial(number, high=1)
@@ -176,10 +176,7 @@ class ConfiguredAlgorithm(OnPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        if is_batched_env(env):
-            env = BatchedEnv(env)
-        elif is_nested(getattr(env, "observation_space", None)):
-            env = VecFlattenStructure(env) if isinstance(env, VecEnv) else FlattenStructure(env)
+        env = adapt_env(env)
         # Our errors name the remedy, and SB3's assertions would come first.
         if isinstance(env, VecEnv | gym.Env):
             read_components(list(named_leaves(env.action_space).values()), None)
