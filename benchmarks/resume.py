@@ -17,7 +17,7 @@ from sb3_ampo import AMPO
 from sb3_ampo.cli.main import main
 from sb3_ampo.common.saving import saved_fields
 from sb3_ampo.experiments.checkpoints import MODEL_FILE, read_statistics
-from sb3_ampo.experiments.evaluation import evaluate
+from sb3_ampo.experiments.evaluation import play
 from sb3_ampo.experiments.report import markdown_table
 from sb3_ampo.experiments.statistics import interquartile_mean, interval
 
@@ -59,7 +59,7 @@ def returns(seed: int, cut: signal.Signals | None) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         train(Path(folder), seed, cut)
         model, statistics = AMPO.load(Path(folder, MODEL_FILE)), read_statistics(Path(folder, MODEL_FILE))
-    greedy = evaluate(model, ENV, {"normalize": True}, statistics, n_episodes=20, seed=seed + 1000, greedy=True)
+    greedy = play(model, ENV, {"normalize": True}, statistics, n_episodes=20, seed=seed + 1000, greedy=True).returns
     return np.mean([episode["r"] for episode in model.ep_info_buffer][-20:]), np.mean(greedy)
 
 

@@ -41,6 +41,8 @@ def run(arguments: Namespace) -> int:
 
 def print_episodes(episodes: Episodes, greedy: bool) -> None:
     print_returns(episodes.returns, greedy)
+    if any(episodes.cut):
+        print(f"{sum(episodes.cut)} of them did not end and were cut, so this is only the return up to the cut.")
     if episodes.reports_success:
         print(f"Success rate: {np.mean(episodes.successes):.0%}")
 

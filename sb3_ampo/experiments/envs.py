@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -11,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from sb3_ampo.extras import require
@@ -54,14 +56,16 @@ def is_atari(env_id: str) -> bool:
     return "AtariEnv" in str(getattr(find_spec(env_id), "entry_point", ""))
 
 
-def make_env(env_id: str, options: dict[str, Any], seed: int | None, step_limit: int | None = None) -> VecEnv:
-    """A monitored VecEnv. ``step_limit`` ends the episodes of an env that has no time limit of its own."""
-    wrapper = None
-    if options.get("env_wrapper"):
-        wrapper = require("rl_zoo3.utils", "zoo").get_wrapper_class(options)
-    factory = partial(_make_one, canonical_id(env_id), options.get("env_kwargs") or {}, step_limit)
+def make_env(
+    env_id: str, options: dict[str, Any], seed: int | None, make: Callable[[str, dict[str, Any]], gym.Env] | None = None
+) -> VecEnv:
+    """A monitored VecEnv. ``make`` builds each env from its id and its ``env_kwargs``, in place of ``gym.make``."""
+    env_id, kwargs = canonical_id(env_id), options.get("env_kwargs") or {}
+    # Given an id, SB3 would switch rendering on, which makes LunarLander four times slower.
+    factory = partial(gym.make, env_id, **kwargs) if make is None else partial(make, env_id, kwargs)
+    wrapper = require("rl_zoo3.utils", "zoo").get_wrapper_class(options) if options.get("env_wrapper") else None
     n_envs = integer("n_envs", options.get("n_envs", 1), high=MAX_ENVS)
-    env = make_vec_env(factory, n_envs, seed, wrapper_class=wrapper)
+    env = make_vec_env(factory, n_envs, seed, wrapper_class=wrapper if is_atari(env_id) else partial(_WholeEpisodes, wrapper))
     normalize = options.get("normalize", False)
     if isinstance(normalize, dict) or flag("normalize", normalize):
         discount = {"gamma": options["gamma"]} if "gamma" in options else {}
@@ -71,10 +75,24 @@ def make_env(env_id: str, options: dict[str, Any], seed: int | None, step_limit:
     return env
 
 
-def _make_one(env_id: str, kwargs: dict[str, Any], step_limit: int | None) -> gym.Env:
-    # Given an id, SB3 would switch rendering on, which makes LunarLander four times slower.
-    env = gym.make(env_id, **kwargs)
-    # ALE has a limit of its own, and its steps are frames, of which a game takes far more.
-    if step_limit is not None and not is_atari(env_id) and (env.spec is None or env.spec.max_episode_steps is None):
-        env = gym.wrappers.TimeLimit(env, step_limit)
-    return env
+def has_time_limit(env: VecEnv) -> bool:
+    """Whether its episodes are sure to end. ALE keeps a limit of its own."""
+    spec = env.get_attr("spec")[0]
+    return spec is not None and (spec.max_episode_steps is not None or is_atari(spec.id))
+
+
+class _WholeEpisodes(gym.Wrapper):
+    """The Monitor sits inside ``env_wrapper``, to see the env's own rewards, and so misses an end that a wrapper makes."""
+
+    def __init__(self, wrapper: Callable[[gym.Env], gym.Env] | None, monitor: Monitor) -> None:
+        super().__init__(monitor if wrapper is None else wrapper(monitor))
+        self.monitor = monitor
+
+    def return_so_far(self) -> float:
+        return sum(self.monitor.rewards)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if (terminated or truncated) and "episode" not in info:
+            info = info | {"episode": {"r": self.return_so_far(), "l": len(self.monitor.rewards)}}
+        return observation, reward, terminated, truncated, info

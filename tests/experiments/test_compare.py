@@ -13,7 +13,6 @@ from sb3_ampo.cli.main import main
 from sb3_ampo.experiments import sweep
 from sb3_ampo.experiments.agents import zoo_options
 from sb3_ampo.experiments.cluster import run_on_cluster
-from sb3_ampo.experiments.evaluation import evaluate
 from sb3_ampo.experiments.options import read_yaml
 from sb3_ampo.experiments.plan import Agent, make_plan
 from sb3_ampo.experiments.statistics import interquartile_mean, interval, measure
@@ -200,20 +199,6 @@ def test_recurrent_ppo_is_a_peer(tmp_path):
     assert compare(tmp_path, "--seeds", "1", agents=[agent]) == 0
     assert rows(tmp_path)[0]["steps"] == "128"
     assert zoo_options("recurrent_ppo", "Acrobot-v1")["policy"] == "MlpLstmPolicy"
-
-
-def test_evaluation_carries_a_recurrent_state_beside_the_masks():
-    class Counter:
-        seen = ()
-
-        def predict(self, observation, state, episode_start, deterministic, action_masks):
-            state = 0 if episode_start[0] else state + 1
-            self.seen += (state,)
-            return action_masks.argmax(1), state
-
-    agent = Counter()
-    evaluate(agent, "tests.support.envs:MaskedBandit-v0", {}, None, n_episodes=2, seed=0, greedy=True)
-    assert agent.seen == (0, 1, 2, 0, 1, 2)
 
 
 def test_peers_get_their_zoo_configs():

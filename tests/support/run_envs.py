@@ -1,11 +1,14 @@
 """Envs for the tests of commands."""
 
+import itertools
 import os
 import signal
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from tests.support.envs import Cue
@@ -58,3 +61,58 @@ class Stuck(Cue):
 gym.register("ThirdTimeLucky-v0", ThirdTimeLucky)
 gym.register("Signalling-v0", Signalling, max_episode_steps=50)
 gym.register("Stuck-v0", Stuck)
+
+
+class Long(gym.Env):
+    """Pays 1 a step, and shows nothing of the time. Its episodes take the given lengths in turn."""
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 4}
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, lengths, render_mode=None):
+        self.lengths, self.render_mode = itertools.cycle(lengths), render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = next(self.lengths)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.zeros(1, np.float32), 1.0, self.left == 0, False, {}
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+
+class OneLegal(gym.Env):
+    """Five steps, each of which pays 1 for its one legal action. Only the mask tells which that is."""
+
+    action_space = gym.spaces.Discrete(4)
+
+    def __init__(self, place):
+        self.place = place
+        masks = {"action_mask": gym.spaces.MultiBinary(4)} if place == "observation" else {}
+        self.observation_space = gym.spaces.Dict({"blank": gym.spaces.Box(0, 1, (1,))} | masks)
+        if place == "method":
+            self.action_masks = lambda: self.mask
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._next()
+
+    def step(self, action):
+        self.time += 1
+        reward = float(self.mask[action])
+        observation, info = self._next()
+        return observation, reward, self.time == 5, False, info
+
+    def _next(self):
+        self.mask = np.eye(4, dtype=np.int8)[self.np_random.integers(4)]
+        masks = {self.place: {"action_mask": self.mask}}
+        return {"blank": np.zeros(1, np.float32)} | masks.get("observation", {}), masks.get("info", {})
+
+
+gym.register("Long-v0", Long)
+gym.register("OneLegal-v0", OneLegal)
