@@ -1,0 +1,1 @@
+"""The scoreboard: its tasks, its runs and its report."""

@@ -1,0 +1,1 @@
+"""Programs that measure something. Each runs as ``python -m benchmarks.scripts.NAME``."""
