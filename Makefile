@@ -8,7 +8,7 @@ PLANS := $(basename $(notdir $(wildcard benchmarks/*.yml)))
 SCRIPTS := $(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*.py)))
 SCRIPTS += $(patsubst benchmarks/%/__main__.py,%,$(wildcard benchmarks/*/__main__.py))
 
-.PHONY: train test lint format benchmarks $(addprefix benchmark-,$(PLANS) $(SCRIPTS))
+.PHONY: scoreboard train test lint format benchmarks $(addprefix benchmark-,$(PLANS) $(SCRIPTS))
 
 train: $(VENV)/.installed
 	$(BIN)/sb3-ampo train --env CartPole-v1 $(ARGS)
@@ -24,6 +24,9 @@ lint: $(VENV)/.installed-dev
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+scoreboard: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.scripts.scoreboard $(ARGS)
 
 benchmarks: $(addprefix benchmark-,$(PLANS) $(SCRIPTS))
 

@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium import spaces
 
 
-
 class Thermal(gym.Env):
     """Three coupled heaters track set points. The right steady input is a real number; error and chatter cost."""
 
@@ -98,7 +97,11 @@ class Reach(gym.Env):
         self.action_space = spaces.Box(-1, 1, (dim,), np.float32)
 
     def _observe(self) -> Any:
-        return {"observation": self.x.astype(np.float32), "achieved_goal": self.x.astype(np.float32), "desired_goal": self.g.astype(np.float32)}
+        return {
+            "observation": self.x.astype(np.float32),
+            "achieved_goal": self.x.astype(np.float32),
+            "desired_goal": self.g.astype(np.float32),
+        }
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)

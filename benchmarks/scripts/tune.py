@@ -33,7 +33,9 @@ def with_values(agent: Agent, values: dict[str, Any]) -> Agent:
 def mean_score(agent: Agent, tasks: list[Task], seed: int, path: Path, n_jobs: int) -> float:
     list(run_missing([agent], tasks, range(seed, seed + 1), path, n_jobs))
     returns = {(r.task, r.steps): r.greedy_return for r in read_results(path) if (r.agent, r.seed) == (agent.label, seed)}
-    return float(np.mean([score(task, returns[task.name, task.steps]) for task in tasks if (task.name, task.steps) in returns]))
+    return float(
+        np.mean([score(task, returns[task.name, task.steps]) for task in tasks if (task.name, task.steps) in returns])
+    )
 
 
 def main(argv: list[str] | None = None) -> optuna.Study:
