@@ -17,9 +17,9 @@ from threadpoolctl import threadpool_limits
 from benchmarks import RESULTS
 from sb3_ampo.experiments.agents import make_agent, zoo_options
 from sb3_ampo.experiments.envs import make_env
+from sb3_ampo.experiments.files import write_text
 from sb3_ampo.experiments.plan import Agent
 from sb3_ampo.experiments.report import markdown_table
-from sb3_ampo.experiments.store import write_text
 
 
 def use_one_thread() -> None:

@@ -19,7 +19,7 @@ from sb3_ampo.common.saving import saved_fields
 from sb3_ampo.experiments.checkpoints import MODEL_FILE, read_statistics
 from sb3_ampo.experiments.evaluation import play
 from sb3_ampo.experiments.report import markdown_table
-from sb3_ampo.experiments.statistics import interquartile_mean, interval
+from sb3_ampo.experiments.statistics import interval
 
 ENV, TIMESTEPS, SAVE_FREQ, N_CUTS, SEEDS = "Acrobot-v1", 30_000, 2_000, 10, range(100, 105)
 ENDINGS = {"Unbroken": None, "Ten SIGTERMs": signal.SIGTERM, "Ten SIGKILLs": signal.SIGKILL}
@@ -65,7 +65,7 @@ def returns(seed: int, cut: signal.Signals | None) -> tuple[float, float]:
 
 def describe(values: np.ndarray) -> str:
     low, high = interval(values)
-    return f"{interquartile_mean(values):.0f} [{low:.0f}, {high:.0f}]"
+    return f"{np.mean(values):.0f} [{low:.0f}, {high:.0f}]"
 
 
 if __name__ == "__main__":
@@ -76,6 +76,4 @@ if __name__ == "__main__":
         training, greedy = np.array([returns(seed, cut) for seed in SEEDS]).T
         rows.append([name, describe(training), describe(greedy), ", ".join(f"{value:.0f}" for value in greedy)])
     header = ["Run", "Last 20 training episodes", "Greedy", "Greedy, each seed"]
-    publish(
-        "resume", {f"AMPO on {ENV}, {TIMESTEPS:,} steps: interquartile means and 95% intervals": markdown_table(header, rows)}
-    )
+    publish("resume", {f"AMPO on {ENV}, {TIMESTEPS:,} steps: means and 95% intervals": markdown_table(header, rows)})

@@ -1,8 +1,9 @@
 """The saved format's version, and what brings an older model up to it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 2
@@ -29,3 +30,35 @@ def migrate(model: Any) -> None:
     if model.format_version < 2:
         model._defaults_format = 1
     model.format_version = FORMAT_VERSION
+
+
+def upgrade_record(
+    record: dict[str, Any], version: int, read_model: Callable[[], tuple[str, dict[str, Any]]]
+) -> dict[str, Any]:
+    """The ``run.json`` of a ``train`` folder, with today's fields.
+
+    :param read_model: gives the algorithm and the saved fields of the folder's model
+    """
+    if version >= 2:
+        return record
+    algorithm, fields = read_model()
+    return record | {"algorithm": algorithm, "timesteps": max(fields["_total_timesteps"], 1)}
+
+
+_AGENTS_WITHOUT_DIGESTS = ("ampo", "mdpo", "npg")
+
+
+def upgrade_result(result: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A run that ``compare`` stored at ``path``, with today's fields. None stands for what was not recorded."""
+    missing: dict[str, Any] = dict.fromkeys(("successes", "greedy_cut", "sampled_cut"))
+    if "code" not in result:  # format 1, which kept a label only in the path of the run's logs
+        algorithm, seed, key = result["settings"]["algorithm"], result["settings"]["seed"], path.stem.rpartition("-")[2]
+        logs = path.parent.parent.glob(f"tensorboard/*/*/seed{seed}-{key}")
+        missing["label"] = next((log.parent.name for log in logs), algorithm)
+        missing["code"] = {"sb3_ampo": "0.1.0"} if algorithm in _AGENTS_WITHOUT_DIGESTS else {}
+    return missing | result
+
+
+def codes_that_count(algorithm: str, code: dict[str, str]) -> list[dict[str, str]]:
+    """The digests under which a run may be stored. Format 1 kept none: its peers are the same today, and our agents not."""
+    return [code] if algorithm in _AGENTS_WITHOUT_DIGESTS else [code, {}]

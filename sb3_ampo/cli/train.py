@@ -121,7 +121,8 @@ def _train(training: Training, open_env: ExitStack, stop: Stop) -> None:
     print(f"TensorBoard log: tensorboard --logdir {shlex.quote(str(folder / LOG_FOLDER))}")
     if training.record.eval_episodes:
         print_episodes(training.evaluate(), greedy=True)
-        print(f"Best model: {folder / BEST_FILE}, with a greedy return of {training.best_return:.2f}")
+        cut = f", which counts {n_cut} cut episodes only up to the cut" if (n_cut := training.best["cut"]) else ""
+        print(f"Best model: {folder / BEST_FILE}, chosen for a greedy return of {training.best['return']:.2f}{cut}")
 
 
 @contextmanager

@@ -8,9 +8,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
 import yaml
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule
@@ -19,17 +22,27 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ampo.experiments.envs import ENV_OPTIONS, canonical_id, is_atari
 from sb3_ampo.experiments.options import plain
 from sb3_ampo.extras import locate, require
-from sb3_ampo.parsing import choice, number, refuse_unknown
+from sb3_ampo.parsing import choice, integer, number, refuse_unknown
 
 OUR_ALGORITHMS = {"ampo": "AMPO", "mdpo": "MDPO", "npg": "NPGLogLinear"}
-_SB3_ALGORITHMS = {"ppo": "PPO", "a2c": "A2C"}
-_CONTRIB_ALGORITHMS = {"trpo": "TRPO", "maskable_ppo": "MaskablePPO", "recurrent_ppo": "RecurrentPPO"}
+_SB3_ALGORITHMS = {"ppo": "PPO", "a2c": "A2C", "sac": "SAC", "td3": "TD3", "dqn": "DQN"}
+_CONTRIB_ALGORITHMS = {
+    "trpo": "TRPO",
+    "maskable_ppo": "MaskablePPO",
+    "recurrent_ppo": "RecurrentPPO",
+    "tqc": "TQC",
+    "crossq": "CrossQ",
+}
 ALGORITHMS = OUR_ALGORITHMS | _SB3_ALGORITHMS | _CONTRIB_ALGORITHMS
 
 _SET_BY_THE_RUN = ("env", "seed", "verbose", "tensorboard_log", "_init_setup_model")
 _ZOO_NAMES = {"recurrent_ppo": "ppo_lstm"}
 # What the Zoo's configs have in scope.
-_SHORT_NAMES = {"nn": "torch.nn", "th": "torch", "RMSpropTFLike": f"{RMSpropTFLike.__module__}.RMSpropTFLike"}
+_SHORT_NAMES = {"nn": "torch.nn", "th": "torch"} | {
+    known.__name__: f"{known.__module__}.{known.__name__}" for known in (RMSpropTFLike, HerReplayBuffer)
+}
+_NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
+_ONLY_ACTIONS = {"dqn": spaces.Discrete} | dict.fromkeys(("sac", "td3", "tqc", "crossq"), spaces.Box)
 
 
 def algorithm_class(name: str) -> type[BaseAlgorithm]:
@@ -71,8 +84,7 @@ def make_agent(algorithm: str, env: VecEnv, options: dict[str, Any], **run_argum
     agent_class = algorithm_class(algorithm)
     arguments = {name: _live(name, value) for name, value in options.items() if name not in ENV_OPTIONS}
     if algorithm not in OUR_ALGORITHMS:  # ours refuse unknown options themselves, and say more
-        refuse_unknown(agent_class.__name__, arguments, default_options(algorithm))
-        arguments = {name: _peer_schedule(name, value) for name, value in arguments.items()}
+        arguments = _peer_arguments(algorithm, arguments, env.action_space)
     if reserved := [name for name in arguments if name in _SET_BY_THE_RUN]:
         raise ValueError(f"{reserved[0]} is set by the command, and cannot be an agent option")
     policy = arguments.pop("policy", None) or _default_policy(algorithm, env.observation_space)
@@ -99,7 +111,23 @@ def _live(name: str, value: Any) -> Any:
     return value
 
 
-def _peer_schedule(name: str, value: Any) -> Any:
+def _peer_arguments(algorithm: str, options: dict[str, Any], actions: spaces.Space) -> dict[str, Any]:
+    """The options as the Zoo would hand them to the peer."""
+    peer, defaults = ALGORITHMS[algorithm], default_options(algorithm)
+    if not isinstance(actions, kind := _ONLY_ACTIONS.get(algorithm, spaces.Space)):
+        raise ValueError(f"{peer} takes only {kind.__name__} actions, and this env's are {actions}")
+    refuse_unknown(peer, options, [*defaults, *(["noise_type", "noise_std"] if "action_noise" in defaults else [])])
+    arguments = {name: _peer_value(name, value, defaults.get(name)) for name, value in options.items()}
+    noise, spread = arguments.pop("noise_type", None), arguments.pop("noise_std", None)
+    if (noise, spread) != (None, None):
+        ones = np.ones(actions.shape or ())
+        arguments["action_noise"] = _NOISES[choice("noise_type", noise, _NOISES)](0 * ones, number("noise_std", spread) * ones)
+    return arguments
+
+
+def _peer_value(name: str, value: Any, default: Any) -> Any:
     if isinstance(value, str) and value.lower().startswith("lin_"):
         return LinearSchedule(number(name, value[4:]), 0.0, 1.0)
-    return value
+    if type(default) is int and isinstance(value, float):  # such as buffer_size=1e5
+        return integer(name, value, -1)
+    return tuple(value) if name == "train_freq" and isinstance(value, list) else value

@@ -18,6 +18,7 @@ from sb3_ampo.spaces.masks import MASK_KEY
 
 # A greedy policy can loop for ever where there is no time limit. Once it has, its other episodes get less patience.
 STEP_LIMIT, STEP_LIMIT_AFTER_A_CUT = 200_000, 10_000
+SEED_OFFSET = 1_000_000  # a run's own seed would evaluate it on the episodes that it trained on
 _REMEMBERED_ACTIONS = 256
 
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from sb3_ampo.experiments.files import write_text
 from sb3_ampo.experiments.map_plots import plot_maps
 from sb3_ampo.experiments.options import count
 from sb3_ampo.experiments.plan import Agent, Cell, make_plan
 from sb3_ampo.experiments.report import markdown_table, write_report
-from sb3_ampo.experiments.statistics import measure
+from sb3_ampo.experiments.statistics import interval, measure
 from sb3_ampo.experiments.store import RunStore
 from sb3_ampo.parsing import choice
 
@@ -64,13 +63,13 @@ def areas(cell: Cell, store: RunStore) -> np.ndarray:
 
 
 def verdict(found: ArrayLike, rival: ArrayLike) -> str:
-    """Whether the first scores are higher than the second, seed for seed, by Student's 95% interval."""
+    """Whether the first scores are higher than the second, seed for seed, by the 95% interval of their differences."""
     leads = np.subtract(found, rival)
     if np.isnan(leads).any():
         return "unknown, since a run has no score"
-    mean, reach = leads.mean(), stats.sem(leads) * stats.t.ppf(0.975, len(leads) - 1)
-    outcome = "better" if mean > reach else "worse" if mean < -reach else "no clear difference"
-    return f"{outcome} ({mean:+.3g}, 95% interval {mean - reach:+.3g} to {mean + reach:+.3g})"
+    low, high = interval(leads)
+    outcome = "better" if low > 0 else "worse" if high < 0 else "no clear difference"
+    return f"{outcome} ({leads.mean():+.3g}, 95% interval {low:+.3g} to {high:+.3g})"
 
 
 def save_found_map(scores: dict[str, float], store: RunStore) -> str:

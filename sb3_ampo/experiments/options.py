@@ -12,53 +12,58 @@ import yaml
 from sb3_ampo.parsing import integer
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_WORDS = {"none": None, "null": None, "true": True, "false": False}
+_WORDS = {"none": None, "null": None, "true": True, "false": False, ".inf": math.inf, "-.inf": -math.inf}
 _OPTION_START = re.compile(r"(?:^|\s)([A-Za-z_][\w-]*)\s*=")
 _QUOTED = re.compile(r"""(?<![^\s(\[{,:=])("[^"]*"|'[^']*')""")
-# Fifty, or fifty thousand: it depends on the writer's country.
-_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’\s])\d{3}(\1\d{3})*")
-_COUNT_OPTION = re.compile(r"n_\w+|(?!step_)\w+_size")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3}|(,\d{3})+)")
+_COUNT_NAME = re.compile(r"timesteps|seeds|first.seed|eval.episodes|learning.starts|n_\w+|(batch|buffer).size", re.IGNORECASE)
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, reads ``010`` as 8 and ``1:30`` as 90, and hides that 50.0 was ``50.000``."""
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, and reads ``010`` as 8, ``3e-4`` as text and ``{a:1}`` as one key."""
 
-    def construct_number(self, node: yaml.ScalarNode) -> Any:
-        if ":" in node.value or _AMBIGUOUS.fullmatch(node.value):
-            return node.value
-        if node.tag.endswith("float"):
-            return self.construct_yaml_float(node)
-        return int(node.value.replace("_", "")) if _NUMBER.fullmatch(node.value) else self.construct_yaml_int(node)
+    def construct_word(self, node: yaml.ScalarNode) -> Any:
+        return node.value if node.style else _read_word(node.value)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if node.flow_style and not (key.style or value.value) and (pair := re.match(r"(\w+) *[:=] *(.+)", str(key.value))):
+                key.value, value.value, value.tag = *pair.groups(), key.tag
             if (name := str(key.value)) in seen:
                 raise ValueError(f"{name!r} is given twice (line {key.start_mark.line + 1})")
             seen.add(name)
+            if _is_count_with_thousands(name, str(value.value)):
+                value.value = str(count(name, value.value))
         return super().construct_mapping(node, deep)
 
 
-for _tag in ("int", "float"):
-    _StrictLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _StrictLoader.construct_number)
+for _tag in ("int", "float", "str", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_word)
 
 
 def count(argument: str, value: Any, low: int = 1, high: float = math.inf) -> int:
-    """A whole number, also when its thousands are set apart, as long as that cannot be read as a fraction."""
-    text = str(value).strip()
-    if _AMBIGUOUS.fullmatch(text):
-        whole, thousandths = text[:-4], text[-3:]
-        raise ValueError(f"{argument}: {text} is ambiguous; write {whole}{thousandths}, or {whole} if that is what you mean")
-    return integer(argument, re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else value, low, high)
+    """A whole number, also with commas between its thousands, as long as it cannot be read as a fraction."""
+    if _THOUSANDS.fullmatch(text := str(value).strip()):
+        *leading, _ = groups = re.split("[.,]", text)
+        value = "".join(groups)
+        if len(leading) == 1:  # fifty, or fifty thousand: it depends on the writer's country
+            raise ValueError(f"{argument}: {text} is ambiguous; write {value}, or {leading[0]} if that is what you mean")
+    return integer(argument, value, low, high)
+
+
+def _is_count_with_thousands(name: str, text: str) -> bool:
+    return bool(_COUNT_NAME.fullmatch(name) and _THOUSANDS.fullmatch(text))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file."""
     try:
-        content = yaml.load(path.read_bytes(), _StrictLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
+        content = yaml.load(path.read_bytes(), _Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML (put text that holds ': ' in quotes): {error}") from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a mapping of `name: value` lines")
     return content
@@ -79,25 +84,27 @@ def read_number(text: str) -> int | float | str:
     return float(text) if re.search("[.eE]", text) else int(text)
 
 
+def _read_word(text: str) -> Any:
+    return _WORDS.get(text.lower(), read_number(text))
+
+
 def plain(value: Any) -> Any:
-    """Numbers, flags and the Zoo's ``"dict(...)"`` strings as data, at any depth. No code is run."""
+    """The data that a text spells, or that each text in a Zoo entry does. What it quotes stays text, and no code is run."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
         return [plain(item) for item in value]
     if not isinstance(value, str):
         return value
     text = value.strip()
-    if _NUMBER.fullmatch(text):
-        return read_number(text)
     try:
         if text.startswith("dict("):
-            return plain(_literal(ast.parse(text, mode="eval").body))
-        if text.startswith(("{", "[", "'", '"')):
-            return plain(yaml.load(text, _StrictLoader))
+            return _literal(ast.parse(text, mode="eval").body)
+        if text.startswith(("{", "[")):
+            return yaml.load(text, _Loader)
     except (SyntaxError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"Cannot read the value {text!r}: {error}") from error
-    return _WORDS.get(text.lower(), text)
+    return _read_word(text)
 
 
 def _literal(node: ast.expr) -> Any:
@@ -141,6 +148,5 @@ def _all_closed(text: str) -> bool:
 
 def _read_value(name: str, text: str) -> Any:
     (cleaned,) = clean_keys({name: None})
-    if cleaned == "label":
-        return text[1:-1] if _QUOTED.fullmatch(text) else text
-    return count(name, text) if _COUNT_OPTION.fullmatch(cleaned) and _GROUPED.fullmatch(text) else plain(text)
+    text = text[1:-1] if _QUOTED.fullmatch(text) else text
+    return text if cleaned == "label" else count(name, text) if _is_count_with_thousands(cleaned, text) else plain(text)

@@ -7,7 +7,7 @@ import gymnasium as gym
 from threadpoolctl import threadpool_limits
 
 from sb3_ampo.experiments.agents import ALGORITHMS, default_options, make_agent, zoo_options
-from sb3_ampo.experiments.envs import canonical_id, make_env
+from sb3_ampo.experiments.envs import canonical_id, has_time_limit, make_env
 from sb3_ampo.experiments.options import clean_keys, count, parse_options, plain
 from sb3_ampo.experiments.provenance import code_of
 from sb3_ampo.experiments.runs import Run
@@ -36,6 +36,7 @@ class Cell:
     agent: str
     threshold: float | None
     runs: list[Run]
+    has_time_limit: bool
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Agent:
     @classmethod
     def parse(cls, text: Any, config: str) -> "Agent":
         """``"ampo mirror_map=l2"``. The options ``label`` and ``config`` are the comparison's own."""
+        if isinstance(text, dict) and len(text) == 1 and "{" in str(start := next(iter(text))):
+            text = f"{start}: {text[start]}"  # YAML splits `ampo settings={averaging: 0}` at its colon
         if not isinstance(text, str) or not text.strip():
             hint = ". In YAML, put an agent that holds ': ' in quotes" if isinstance(text, dict) else ""
             raise ValueError(f"An agent is written like 'ampo mirror_map=l2'; got {text!r}{hint}")
@@ -63,6 +66,8 @@ class Agent:
             raise ValueError("n_timesteps is not an agent option: set timesteps")
         options = zoo_options(self.algorithm, env_id) if self.config == "zoo" else {}
         options.pop("n_timesteps", None)  # every agent gets the same budget, whatever its config would ask for
+        if all(isinstance(source.get("settings"), dict) for source in (options, self.options)):
+            return options | self.options | {"settings": options["settings"] | self.options["settings"]}
         return options | self.options
 
 
@@ -111,10 +116,11 @@ def _make_cell(env: dict[str, Any], agent: Agent, seeds: range, settings: dict[s
     try:
         options = agent.options_for(env["id"])
         if env.get("env_kwargs"):
-            options["env_kwargs"] = options.get("env_kwargs", {}) | plain(env["env_kwargs"])
+            own = env["env_kwargs"]
+            options["env_kwargs"] = options.get("env_kwargs", {}) | (plain(own) if isinstance(own, str) else own)
         with threadpool_limits(1):  # a pool of threads started here would be broken in the forked workers
-            spec = _try_out(env["id"], agent.algorithm, options)
-    except (ValueError, TypeError, AssertionError, NotImplementedError, ImportError, gym.error.Error) as error:
+            spec, limited = _try_out(env["id"], agent.algorithm, options)
+    except (ValueError, TypeError, AssertionError, NotImplementedError, ImportError, MemoryError, gym.error.Error) as error:
         raise ValueError(f"{agent.label!r} on {env['id']}: {error}") from error
     threshold = getattr(spec, "reward_threshold", None) if env["threshold"] is None else env["threshold"]
     threshold = None if threshold is None else number("threshold", threshold, -float("inf"))
@@ -125,16 +131,16 @@ def _make_cell(env: dict[str, Any], agent: Agent, seeds: range, settings: dict[s
     code, options = code_of(agent.algorithm, env["id"], options), default_options(agent.algorithm) | options
     stop_at = threshold if stops else None
     runs = [Run(env["id"], agent.algorithm, options, timesteps, seed, episodes, stop_at, code) for seed in seeds]
-    return Cell(env["id"], agent.label, threshold, runs)
+    return Cell(env["id"], agent.label, threshold, runs, limited)
 
 
-def _try_out(env_id: str, algorithm: str, options: dict[str, Any]) -> Any:
-    """Build the env and the agent, and return the env's spec."""
+def _try_out(env_id: str, algorithm: str, options: dict[str, Any]) -> tuple[Any, bool]:
+    """Build the env and the agent, and return the env's spec and whether it has a time limit."""
     env = make_env(env_id, options, seed=0)
     try:
         make_agent(algorithm, env, {"device": "cpu"} | options)
         if algorithm == "maskable_ppo" and not env.has_attr("action_masks"):
             raise ValueError("MaskablePPO needs an env with an action_masks() method")
-        return env.get_attr("spec")[0]
+        return env.get_attr("spec")[0], has_time_limit(env)
     finally:
         env.close()

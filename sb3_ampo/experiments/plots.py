@@ -2,7 +2,6 @@
 
 import math
 import textwrap
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from sb3_ampo.experiments.files import writing
-from sb3_ampo.experiments.statistics import interquartile_mean, interval
+from sb3_ampo.experiments.statistics import interval
 
 
 @dataclass
@@ -33,7 +32,7 @@ def plot_curves(curves: list[Curves], unit: str, path: Path) -> None:
     for entry in curves:
         panel, index = panels[entry.env], agents.index(entry.agent)
         style = ("-", "--", ":")[index // 10 % 3]
-        (lines[entry.agent],) = panel.plot(entry.positions, interquartile_mean(entry.returns), style, color=f"C{index % 10}")
+        (lines[entry.agent],) = panel.plot(entry.positions, entry.returns.mean(0), style, color=f"C{index % 10}")
         panel.fill_between(entry.positions, *interval(entry.returns), color=f"C{index % 10}", alpha=0.15, linewidth=0)
     for env, panel in panels.items():
         panel.set_title(env, parse_math=False, fontfamily=_fonts_for(env))
@@ -45,24 +44,11 @@ def plot_curves(curves: list[Curves], unit: str, path: Path) -> None:
     legend = figure.legend(list(lines.values()), ["-"] * len(lines), loc="outside lower center", ncols=3, frameon=False)
     for text, agent in zip(legend.get_texts(), lines, strict=True):
         text.set(text=textwrap.fill(agent, 36), parse_math=False, fontfamily=_fonts_for(agent))
-    with writing(path) as temporary, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # said once, below
+    with writing(path) as temporary:
         figure.savefig(temporary, dpi=90)
 
 
 def _fonts_for(text: str) -> list[str]:
-    """Matplotlib's font, and then installed ones that have the characters it lacks, such as Chinese ones."""
-    families = list(rcParams["font.family"])
-    missing = set(map(ord, "".join(text.split()))) - _characters(font_manager.findfont(font_manager.FontProperties()))
-    for font in font_manager.fontManager.ttflist:
-        # The "Last Resort" font has a box for every character.
-        if missing and not font.name.startswith("Last Resort") and (found := missing & _characters(font.fname)):
-            families.append(font.name)
-            missing -= found
-    if missing:
-        warnings.warn(f"No installed font can draw {text!r}, so the plots show boxes for it", stacklevel=1)
-    return families
-
-
-def _characters(font_file: str) -> set[int]:
-    return set(font_manager.get_font(font_file).get_charmap())
+    """Matplotlib takes each character from the first font that has it, and warns if none does."""
+    installed = {font.name for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400)}
+    return rcParams["font.family"] + ([] if text.isascii() else sorted(installed - {"Last Resort High-Efficiency"}))

@@ -31,10 +31,11 @@ def run_locally(execute: Callable[[Run], Outcome], runs: list[Run], n_jobs: int)
         return
     waiting, limit = runs[::-1], effective_n_jobs(n_jobs)
     workers: list[_Worker] = []
+    lifeline = _context().Pipe(duplex=False)
     try:
         while waiting or workers:
             while waiting and len(workers) < limit:
-                workers.append(_Worker(execute, waiting.pop()))
+                workers.append(_Worker(execute, waiting.pop(), lifeline))
             # With a timeout, since a dead worker's own children may hold its pipe open.
             wait([worker.pipe for worker in workers], timeout=1)
             for worker in [worker for worker in workers if worker.pipe.poll() or not worker.process.is_alive()]:
@@ -47,6 +48,8 @@ def run_locally(execute: Callable[[Run], Outcome], runs: list[Run], n_jobs: int)
         deadline = time.monotonic() + _SECONDS_TO_CLOSE_ENVS
         for worker in workers:
             worker.end(deadline)
+        for end in lifeline:
+            end.close()
 
 
 def _context() -> Any:
@@ -56,11 +59,11 @@ def _context() -> Any:
 
 
 class _Worker:
-    def __init__(self, execute: Callable[[Run], Outcome], run: Run) -> None:
+    def __init__(self, execute: Callable[[Run], Outcome], run: Run, lifeline: Any) -> None:
         self.run = run
         context = _context()
         self.pipe, sender = context.Pipe(duplex=False)
-        self.process = context.Process(target=_work, args=(execute, run, find_spec(run.env), sender, os.getpid()))
+        self.process = context.Process(target=_work, args=(execute, run, find_spec(run.env), sender, lifeline))
         self.process.start()
         sender.close()
 
@@ -84,22 +87,25 @@ class _Worker:
         self.pipe.close()
 
 
-def _work(execute: Callable[[Run], Outcome], run: Run, spec: EnvSpec | None, sender: Any, parent: int) -> None:
+def _work(execute: Callable[[Run], Outcome], run: Run, spec: EnvSpec | None, sender: Any, lifeline: Any) -> None:
     gc.freeze()  # collecting the parent's objects would copy their memory, and count in the run's seconds
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):  # the parent's handlers are not meant for this process
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding closes the envs
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_die_with_parent, args=lifeline, daemon=True).start()
     if spec is not None and ":" not in run.env:
         gym.registry.setdefault(spec.id, spec)  # a new interpreter lacks the envs that the caller registered
     sender.send(execute(run))
 
 
-def _die_with(parent: int) -> None:
-    """A parent that is killed outright cannot stop its workers."""
-    while os.getppid() == parent:
-        time.sleep(0.25)
+def _die_with_parent(reading_end: Any, writing_end: Any) -> None:
+    """A parent that is killed outright cannot stop its workers, but every system closes its end of a pipe.
+
+    ``multiprocessing.parent_process()`` has no such pipe in loky's workers, and in forks the younger ones hold it open.
+    """
+    writing_end.close()
+    wait([reading_end])
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_SECONDS_TO_CLOSE_ENVS)
     os._exit(1)

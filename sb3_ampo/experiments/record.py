@@ -9,6 +9,7 @@ from sb3_ampo.common.saving import saved_fields
 from sb3_ampo.experiments.agents import OUR_ALGORITHMS
 from sb3_ampo.experiments.checkpoints import MODEL_FILE, read_progress
 from sb3_ampo.experiments.files import reading, write_text
+from sb3_ampo.migration import upgrade_record
 from sb3_ampo.parsing import choice, integer
 
 RECORD_FILE = "run.json"
@@ -40,9 +41,8 @@ class Record:
             version = integer("format_version", saved.pop("format_version"))
         if version > RECORD_FORMAT_VERSION:
             raise ValueError(f"{path} has format {version}, newer than {RECORD_FORMAT_VERSION}: upgrade sb3-ampo")
-        if version == 1:  # which left these two to the model
-            model = folder / MODEL_FILE
-            saved |= {"algorithm": algorithm_of(model), "timesteps": max(saved_fields(model)["_total_timesteps"], 1)}
+        model = folder / MODEL_FILE
+        saved = upgrade_record(saved, version, lambda: (algorithm_of(model), saved_fields(model)))
         with reading(path, remedy):
             return cls(**saved)._checked()
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from sb3_ampo.experiments.files import write_text
 from sb3_ampo.experiments.plan import Cell
 from sb3_ampo.experiments.plots import Curves, plot_curves
 from sb3_ampo.experiments.runs import THRESHOLD_EPISODES, Run
-from sb3_ampo.experiments.statistics import CURVE_POINTS, curve, interquartile_mean, interval, measure
-from sb3_ampo.experiments.store import RESULT_FORMAT_VERSION, RunStore
+from sb3_ampo.experiments.statistics import CURVE_POINTS, curve, interval, measure
+from sb3_ampo.experiments.store import RESULT_FORMAT_VERSION, RunStore, slug
 
 _COLUMNS = {
     "final_return": "Final return",
@@ -30,11 +30,18 @@ _COLUMNS = {
 }
 _INTERVALS = {"final_return": "95% interval", "greedy_return": "Greedy interval"}
 _LEGEND = (
-    "Figures are interquartile means over seeds, and intervals their 95% bootstrap intervals. The final return is the "
-    "training return over the last fifth of a run. The area under the curve is divided by the budget, so it is a return too. "
-    f"A threshold is reached when {THRESHOLD_EPISODES} episodes in a row average it; a run that never does counts whole."
+    "Figures are means over seeds, and intervals are 95% intervals of those means. The final return is the training return "
+    "over the last fifth of a run. The area under the curve is divided by the budget, so it is a return too. "
+    f"A threshold is reached when {THRESHOLD_EPISODES} episodes in a row average it."
 )
-_SUCCESS_LEGEND = " The success rate is the share of all greedy episodes that ended with `is_success`."
+# Each is added if the table holds its key.
+_NOTES = {
+    "| > ": "A figure with > is too low, since some run ended before it reached the threshold.",
+    " cut) |": "A cut episode did not end and was stopped, so its return is only a part.",
+    "(may be cut) |": "Some stored runs do not say whether their evaluation episodes ended.",
+    "| seeds agree |": "Seeds that all score the same do not show how much another might differ.",
+    "| Success rate |": "The success rate is the share of all greedy episodes that ended with `is_success`.",
+}
 
 
 def write_report(plan: list[Cell], store: RunStore) -> str:
@@ -72,26 +79,30 @@ def _write_earlier(plan: list[Cell], store: RunStore) -> None:
     """The stored runs that other code made get a table of their own."""
     groups = defaultdict(list)
     for result in store.read_earlier(run for cell in plan for run in cell.runs):
-        groups[json.dumps([result["settings"] | {"seed": 0}, result.get("code")], sort_keys=True)].append(result)
-    path, thresholds = store.folder / "earlier.md", {cell.env: cell.threshold for cell in plan}
+        groups[json.dumps([result["settings"] | {"seed": 0}, result["code"]], sort_keys=True)].append(result)
+    path, of_env = store.folder / "earlier.md", {slug(cell.env): cell for cell in plan}
     if not groups:
         path.unlink(missing_ok=True)
         return
     cells, figures = [], []
     for results in groups.values():
-        first, env = results[0], results[0]["settings"]["env"]
-        made_by = ", ".join(f"{name} {digest}" for name, digest in first.get("code", {"release": "0.1.0"}).items())
+        first, cell = results[0], of_env[slug(results[0]["settings"]["env"])]
+        made_by = ", ".join(f"{name} {digest}" for name, digest in first["code"].items())
         label = f"{first['label']} ({first['settings']['timesteps']:,} steps; {made_by})"
-        cells.append(Cell(env, label, thresholds.get(env), [Run(**result["settings"]) for result in results]))
-        figures.append([measure(result, thresholds.get(env)) for result in results])
+        cells.append(
+            replace(cell, env=first["settings"]["env"], agent=label, runs=[Run(**result["settings"]) for result in results])
+        )
+        figures.append([measure(result, cell.threshold) for result in results])
     write_text(path, f"Stored runs that other code made. They are no part of summary.md.\n\n{_summary(cells, figures)}")
 
 
 def _curves(cell: Cell, results: list[dict[str, Any]], unit: str) -> Curves:
     """Up to where the longest run ends. A run that stopped sooner keeps its last return."""
-    horizon = max(result[unit] * min(cell.runs[0].timesteps / result["steps"], 1) for result in results)
+    lengths = [result[unit] * min(cell.runs[0].timesteps / result["steps"], 1) for result in results]
+    horizon = max(lengths)
     returns = [
-        curve(np.array(r["episodes"][unit], float), np.array(r["episodes"]["returns"], float), horizon) for r in results
+        curve(np.array(result["episodes"][unit], float), np.array(result["episodes"]["returns"], float), length, horizon)
+        for result, length in zip(results, lengths, strict=True)
     ]
     return Curves(cell.env, cell.agent, np.arange(1, CURVE_POINTS + 1) * horizon / CURVE_POINTS, np.array(returns))
 
@@ -102,7 +113,7 @@ def _summary(plan: list[Cell], figures: list[list[dict[str, Any]]]) -> str:
     with_success = any("Success rate" in row for row in rows)
     header = ["Env", "Agent", "Runs", *titles, "Reached", *(["Success rate"] if with_success else [])]
     table = markdown_table(header, [[row.get(title, "n/a") for title in header] for row in rows])
-    return f"{table}\n{_LEGEND}{_SUCCESS_LEGEND if with_success else ''}\n"
+    return f"{table}\n{' '.join([_LEGEND, *(note for key, note in _NOTES.items() if key in table)])}\n"
 
 
 def _row(cell: Cell, measured: list[dict[str, Any]]) -> dict[str, str]:
@@ -110,14 +121,26 @@ def _row(cell: Cell, measured: list[dict[str, Any]]) -> dict[str, str]:
     if not measured:
         return row
     columns = {name: np.array([run[name] for run in measured], dtype=float) for name in measured[0]}
-    row |= {title: _number(interquartile_mean(columns[name])) for name, title in _COLUMNS.items()}
-    row |= {title: f"[{', '.join(map(_number, interval(columns[name])))}]" for name, title in _INTERVALS.items()}
+    row |= {title: _number(columns[name].mean()) for name, title in _COLUMNS.items()}
+    row |= {title: _interval_text(columns[name]) for name, title in _INTERVALS.items()}
+    for mode in ("greedy", "sampled"):
+        if n_cut := np.nansum(columns[f"{mode}_cut"]):
+            row[_COLUMNS[f"{mode}_return"]] += f" ({n_cut:.0f}/{len(measured) * cell.runs[0].eval_episodes} cut)"
+        elif np.isnan(columns[f"{mode}_cut"]).any() and not cell.has_time_limit:
+            row[_COLUMNS[f"{mode}_return"]] += " (may be cut)"
     if cell.threshold is not None:
         row["Reached"] = f"{columns['reached_threshold'].sum():.0f}/{len(measured)} at {cell.threshold:g}"
+        if not columns["reached_threshold"].all():
+            row |= {title: f"> {row[title]}" for name, title in _COLUMNS.items() if name.endswith("to_threshold")}
     if not np.isnan(columns["success_rate"]).all():
         # An env may report only its successes, so a seed that never saw the key had none.
         row["Success rate"] = f"{np.nan_to_num(columns['success_rate']).mean():.0%}"
     return row
+
+
+def _interval_text(values: np.ndarray) -> str:
+    low, high = interval(values)
+    return "n/a" if np.isnan(low) else "seeds agree" if np.ptp(values) == 0 else f"[{_number(low)}, {_number(high)}]"
 
 
 def _failures(plan: list[Cell], store: RunStore) -> str:

@@ -20,11 +20,10 @@ from threadpoolctl import threadpool_limits
 
 from sb3_ampo.experiments.agents import algorithm_class, make_agent
 from sb3_ampo.experiments.envs import make_env
-from sb3_ampo.experiments.evaluation import play
+from sb3_ampo.experiments.evaluation import SEED_OFFSET, play
 
 # A threshold counts as reached when this many episodes in a row average it.
 THRESHOLD_EPISODES = 20
-_EVALUATION_SEED_OFFSET = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def _train_and_evaluate(run: Run, log_folder: str) -> dict[str, Any]:
     finally:
         logger.close()
         env.close()
-    statistics, seed = model.get_vec_normalize_env(), run.seed + _EVALUATION_SEED_OFFSET
+    statistics, seed = model.get_vec_normalize_env(), run.seed + SEED_OFFSET
     greedy, sampled = (
         play(model, run.env, run.options, statistics, n_episodes=run.eval_episodes, seed=seed, greedy=mode)
         for mode in (True, False)
@@ -122,6 +121,8 @@ def _train_and_evaluate(run: Run, log_folder: str) -> dict[str, Any]:
         "seconds": seconds,
         "greedy": greedy.returns,
         "sampled": sampled.returns,
+        "greedy_cut": sum(greedy.cut),
+        "sampled_cut": sum(sampled.cut),
         "successes": greedy.successes if reports_success else None,
     }
 

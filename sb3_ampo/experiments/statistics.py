@@ -4,72 +4,80 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike
 from scipy import stats
 
 from sb3_ampo.experiments.runs import THRESHOLD_EPISODES
 
 CURVE_POINTS = 50
-_RESAMPLES = 2000
 
 
 def measure(result: dict[str, Any], threshold: float | None) -> dict[str, Any]:
-    """One run's figures. A run that never reaches the threshold counts all its steps and seconds."""
+    """One run's figures, with NaN for those that it does not show.
+
+    A run that never reaches the threshold counts all its steps and seconds, which is less than it needs.
+    """
     steps, seconds, returns = (np.array(result["episodes"][name], dtype=float) for name in ("steps", "seconds", "returns"))
     budget = min(result["settings"]["timesteps"], result["steps"])
+    stopped_early = budget < result["settings"]["timesteps"]
     # An agent with long rollouts overshoots the budget, and gets no credit for that.
     within = steps <= budget
     steps, seconds, returns = steps[within], seconds[within], returns[within]
-    last_fifth = returns[steps > 0.8 * budget]
+    last_fifth, means = returns[steps > 0.8 * budget], curve(steps, returns, budget, budget)
     figures = {
-        "final_return": float(np.mean(last_fifth if last_fifth.size else returns[-1:])) if returns.size else np.nan,
-        "area_under_curve": float(curve(steps, returns, budget).mean()),
+        "final_return": float(np.mean(last_fifth) if last_fifth.size else means[-1]),
+        "area_under_curve": np.nan if stopped_early else float(means.mean()),
         "greedy_return": float(np.mean(result["greedy"])),
         "sampled_return": float(np.mean(result["sampled"])),
         "steps": result["steps"],
         "seconds": result["seconds"],
         "steps_per_second": result["steps"] / result["seconds"],
     }
-    success = {"success_rate": float(np.mean(result["successes"])) if result.get("successes") else None}
+    of_evaluation = {
+        "success_rate": float(np.mean(result["successes"])) if result["successes"] else None,
+        "greedy_cut": result["greedy_cut"],
+        "sampled_cut": result["sampled_cut"],
+    }
     if threshold is None:
-        return figures | dict.fromkeys(("reached_threshold", "steps_to_threshold", "seconds_to_threshold")) | success
+        return figures | dict.fromkeys(("reached_threshold", "steps_to_threshold", "seconds_to_threshold")) | of_evaluation
     windows = sliding_window_view(returns, THRESHOLD_EPISODES).mean(1) if returns.size >= THRESHOLD_EPISODES else returns[:0]
     hits = np.flatnonzero(windows >= threshold) + THRESHOLD_EPISODES - 1
     return figures | {
         "reached_threshold": bool(hits.size),
         "steps_to_threshold": steps[hits[0]] if hits.size else budget,
         "seconds_to_threshold": seconds[hits[0]] if hits.size else result["seconds"] * budget / result["steps"],
-        **success,
+        **of_evaluation,
     }
 
 
-def curve(ends: np.ndarray, returns: np.ndarray, horizon: float) -> np.ndarray:
+def curve(ends: np.ndarray, returns: np.ndarray, length: float, horizon: float) -> np.ndarray:
     """The mean return of the episodes that end in each of ``CURVE_POINTS`` equal parts of the horizon.
 
-    A part in which none ends repeats the one before it, or the first that has any.
+    A part in which none ends repeats the one before it, or the first that has any. If episodes ceased to end long before
+    the run's ``length``, the agent was stuck in one, and the parts from then on are NaN.
     """
-    inside = ends <= horizon
-    parts = np.clip(np.ceil(ends[inside] * CURVE_POINTS / horizon).astype(int) - 1, 0, CURVE_POINTS - 1)
-    counts = np.bincount(parts, minlength=CURVE_POINTS)
-    if not counts.any():
+    ends, returns = ends[ends <= horizon], returns[ends <= horizon]
+    if not ends.size:
         return np.full(CURVE_POINTS, np.nan)
-    source = np.maximum.accumulate(np.where(counts > 0, np.arange(CURVE_POINTS), counts.nonzero()[0][0]))
-    return np.bincount(parts, returns[inside], CURVE_POINTS)[source] / counts[source]
+    parts = np.clip(np.ceil(ends * CURVE_POINTS / horizon).astype(int) - 1, 0, CURVE_POINTS - 1)
+    counts = np.bincount(parts, minlength=CURVE_POINTS)
+    source = np.maximum.accumulate(np.where(counts > 0, np.arange(CURVE_POINTS), parts[0]))
+    means = np.bincount(parts, returns, CURVE_POINTS)[source] / counts[source]
+    if length - ends[-1] > max(length / 5, 2 * np.diff(ends, prepend=0).max()):
+        means[parts[-1] + 1 :] = np.nan
+    return means
 
 
-def interquartile_mean(values: Any, axis: int = 0) -> Any:
-    return stats.trim_mean(values, 0.25, axis=axis)
+def interval(values: ArrayLike) -> tuple[Any, Any]:
+    """A 95% interval of the mean over seeds, which are the first axis. NaN for one seed.
 
-
-def interval(values: np.ndarray) -> tuple[Any, Any]:
-    """The 95% percentile-bootstrap interval of the interquartile mean over seeds, the first axis. NaN for one seed."""
-    if len(values) < 2:
+    It is Student's, which is too short on the side of a skewed score's long tail. That side gains the Cornish-Fisher term.
+    """
+    values = np.asarray(values, dtype=float)
+    if (n := len(values)) < 2:
         return values[0] * np.nan, values[0] * np.nan
-    # Where all seeds agree, or one has no figure, there is nothing to resample, and SciPy would warn.
-    columns = np.asarray(values, dtype=float).reshape(len(values), -1)
-    finite = np.isfinite(columns).all(0)
-    ends = np.tile(np.where(finite, columns[0], np.nan), (2, 1))
-    if (varied := finite & (columns != columns[0]).any(0)).any():
-        found = stats.bootstrap((columns[:, varied],), interquartile_mean, n_resamples=_RESAMPLES, method="percentile", rng=0)
-        ends[:, varied] = found.confidence_interval
-    low, high = ends.reshape(2, *np.shape(values)[1:])
-    return low, high
+    mean, spread, t = values.mean(0), values.std(0, ddof=1), stats.t.ppf(0.975, n - 1)
+    cubes = (((values - mean) / np.where(spread > 0, spread, 1)) ** 3).sum(0)
+    skewness = cubes * n / ((n - 1) * (n - 2)) if n > 2 else 0
+    tail, error = skewness * (2 * t**2 + 1) / (6 * np.sqrt(n)), spread / np.sqrt(n)
+    return mean - (t + np.maximum(-tail, 0)) * error, mean + (t + np.maximum(tail, 0)) * error

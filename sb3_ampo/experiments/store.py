@@ -11,11 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ampo.experiments.agents import OUR_ALGORITHMS
 from sb3_ampo.experiments.files import FolderLock, check_writable, reading, write_bytes, write_text
 from sb3_ampo.experiments.runs import Outcome, Run
-
-__all__ = ["RESULT_FORMAT_VERSION", "RunStore", "folder_name", "slug", "write_text"]
+from sb3_ampo.migration import codes_that_count, upgrade_result
 
 RESULT_FORMAT_VERSION = 1
 _REMEDY = "delete it to repeat that run"
@@ -58,9 +56,10 @@ class RunStore:
             digests[_stem(run)] |= run.code
         earlier = []
         for path in sorted(set(self.folder.glob("runs/*.json")) - current):
-            stem, _, key = path.stem.rpartition("-")
-            if stem in digests and _made_by_other_code(result := _read_result(path), digests[stem]):
-                earlier.append({"label": self._label_of_logs(result, key)} | result)
+            if (now := digests.get(path.stem.rpartition("-")[0])) is not None:
+                result = _read_result(path)
+                if any(now.get(name, digest) != digest for name, digest in result["code"].items()):
+                    earlier.append(result)
         return earlier
 
     def failure(self, run: Run) -> str | None:
@@ -88,15 +87,8 @@ class RunStore:
         return self._path(run, "json")
 
     def _find(self, run: Run) -> Path | None:
-        # Release 0.1.0 recorded no code. Its runs of peers still count; our agents have changed since.
-        candidates = [run] if run.algorithm in OUR_ALGORITHMS else [run, replace(run, code={})]
-        return next((path for candidate in candidates if (path := self._path(candidate, "json")).exists()), None)
-
-    def _label_of_logs(self, result: dict[str, Any], key: str) -> str:
-        """Release 0.1.0 kept a run's label only in the path of its logs."""
-        settings = result["settings"]
-        logs = self.folder.glob(f"tensorboard/{slug(settings['env'])}/*/seed{settings['seed']}-{key}")
-        return next((path.parent.name for path in logs), settings["algorithm"])
+        paths = [self._path(replace(run, code=code), "json") for code in codes_that_count(run.algorithm, run.code)]
+        return next((path for path in paths if path.exists()), None)
 
     def _path(self, run: Run, suffix: str) -> Path:
         return self.folder / "runs" / f"{_stem(run)}-{run.key}.{suffix}"
@@ -106,17 +98,11 @@ def _stem(run: Run) -> str:
     return f"{slug(run.env)}-{run.algorithm}-seed{run.seed}"
 
 
-def _made_by_other_code(result: dict[str, Any], digests: dict[str, str]) -> bool:
-    if "code" not in result:
-        return result["settings"]["algorithm"] in OUR_ALGORITHMS
-    return any(digests.get(name, digest) != digest for name, digest in result["code"].items())
-
-
 def _read_result(path: Path) -> dict[str, Any]:
     with reading(path, _REMEDY):
         result = json.loads(path.read_bytes())
         if result["format_version"] <= RESULT_FORMAT_VERSION:
-            _check_whole(result)
+            _check_whole(result := upgrade_result(result, path))
             return result
     raise ValueError(f"{path} has format {result['format_version']}, newer than {RESULT_FORMAT_VERSION}: upgrade sb3-ampo")
 
@@ -125,13 +111,14 @@ def _check_whole(result: dict[str, Any]) -> None:
     """Raise for what would otherwise fail only in the report, after all the training."""
     episodes = np.array([result["episodes"][name] for name in ("steps", "seconds", "returns")])
     evaluations = np.array([result["greedy"], result["sampled"]])
-    numbers = episodes, evaluations, np.array(result.get("successes") or [], dtype=float)
+    numbers = episodes, evaluations, np.array(result["successes"] or [], dtype=float)
     if not (
         all(array.dtype.kind in "if" for array in numbers)
         and episodes.ndim == evaluations.ndim == 2
         and min(evaluations.size, result["steps"], result["seconds"], result["settings"]["timesteps"]) > 0
         and result["settings"].keys() == {field.name for field in fields(Run)} - {"code"}
+        and all(isinstance(result[name], int | None) for name in ("greedy_cut", "sampled_cut"))
         and isinstance(result["versions"], dict)
-        and isinstance(result.get("code", {}), dict)
+        and isinstance(result["code"], dict)
     ):
         raise ValueError("A field has the wrong form")

@@ -29,13 +29,14 @@ from sb3_ampo.experiments.checkpoints import (
     restore_replay,
     write_checkpoint,
 )
-from sb3_ampo.experiments.evaluation import Episodes, play
+from sb3_ampo.experiments.evaluation import SEED_OFFSET, Episodes, play
 from sb3_ampo.experiments.files import NO_ROOM, check_writable, finish_even_if_interrupted
 from sb3_ampo.experiments.record import Record
 
 LOG_FOLDER = "tensorboard"
 AUTOMATIC_STEPS, AUTOMATIC_SECONDS = 50_000, 300
 _TRAINING_PER_CHECKPOINT = 9  # automatic checkpoints take a tenth of the time at most
+_NO_BEST = {"return": -math.inf, "cut": 0, "stuck": 0}
 
 
 def is_finished(folder: Path, record: Record) -> bool:
@@ -60,6 +61,15 @@ def load_checkpoint(folder: Path, record: Record, env: VecEnv) -> Any:
     return model
 
 
+def _score(episodes: Episodes) -> dict[str, Any]:
+    """A cut episode that earned nothing is a loop, whose return may hide what it would cost to end: such a model ranks last.
+
+    One that did earn, as in a balancing task, is the success that the env asks for, and counts with its return so far.
+    """
+    stuck = sum(cut and earned <= 0 for earned, cut in zip(episodes.returns, episodes.cut, strict=True))
+    return {"return": float(np.mean(episodes.returns)), "cut": sum(episodes.cut), "stuck": stuck}
+
+
 def _moments(normalizer: VecNormalize | None) -> dict[str, Any]:
     names = () if normalizer is None else ("obs_rms", "ret_rms") if normalizer.norm_obs else ("ret_rms",)
     return {name: copy.deepcopy(getattr(normalizer, name)) for name in names}
@@ -77,7 +87,7 @@ class Training(BaseCallback):
         super().__init__()
         self.folder, self.record, self.model = folder, record, model
         best = folder / BEST_FILE
-        self.best_return: float = read_progress(best).get("return", -math.inf) if best.exists() else -math.inf
+        self.best: dict[str, Any] = _NO_BEST | (read_progress(best) if best.exists() else {})
         self._first_step = self._updated_at = self.saved_at = model.num_timesteps
         self._save_ended, self._save_seconds = time.monotonic(), 0.0
         self._good_moments: dict[str, Any] = {}
@@ -107,12 +117,14 @@ class Training(BaseCallback):
     def evaluate(self) -> Episodes:
         """Greedy episodes of the agent as it is, which becomes the best model if it beats the last."""
         record, statistics = self.record, self.model.get_vec_normalize_env()
+        seed = None if record.seed is None else record.seed + SEED_OFFSET
         episodes = play(
-            self.model, record.env, record.options, statistics, n_episodes=record.eval_episodes, seed=record.seed, greedy=True
+            self.model, record.env, record.options, statistics, n_episodes=record.eval_episodes, seed=seed, greedy=True
         )
-        if (score := float(np.mean(episodes.returns))) >= self.best_return:
-            write_checkpoint(self.folder / BEST_FILE, self.model, {"return": score}, with_replay=False)
-            self.best_return = score
+        score = _score(episodes)
+        if (-score["stuck"], score["return"]) >= (-self.best["stuck"], self.best["return"]) or self.best == _NO_BEST:
+            write_checkpoint(self.folder / BEST_FILE, self.model, score, with_replay=False)
+            self.best = score
         return episodes
 
     @contextmanager
@@ -166,6 +178,8 @@ class Training(BaseCallback):
             warnings.warn(f"A checkpoint could not be evaluated, and training goes on: {error}", stacklevel=1)
             return
         self.logger.record("eval/mean_reward", np.mean(episodes.returns))
+        if any(episodes.cut):
+            self.logger.record("eval/cut_episodes", sum(episodes.cut))
         if episodes.reports_success:
             self.logger.record("eval/success_rate", np.mean(episodes.successes))
         self.logger.dump(self.model.num_timesteps)

@@ -8,7 +8,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -34,6 +33,12 @@ TRAIN = ["train", "--env", "tests.support.run_envs:Signalling-v0", *SMALL.split(
 RESUME = ["train", "--resume", "run"]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def imported_before_any_fork(tmp_path_factory):
+    """Or each forked command would spend seconds on what torch and TensorBoard import at their first use."""
+    assert main([*TRAIN, "--timesteps", "64", "--eval-episodes", "0", "--out", str(tmp_path_factory.mktemp("run"))]) == 0
+
+
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -52,10 +57,10 @@ def events(folder, tag):
     return EventAccumulator(str(folder)).Reload().Scalars(tag)
 
 
-def wait_for_a_later_log_name():
+def age_the_logs():
     """TensorBoard orders its files by the second in their names. A real restart takes longer than one."""
-    now = int(time.time())
-    wait_until(lambda: int(time.time()) > now)
+    for log in list(Path("run").glob("tensorboard/*/events.*")):
+        log.rename(log.with_name(re.sub(r"\d+", lambda second: str(int(second[0]) - 1), log.name, count=1)))
 
 
 def sending(name, at_step, **more):
@@ -135,12 +140,12 @@ def test_a_kill_before_any_file_is_in_place_loses_only_the_steps_since_a_checkpo
     def prepare():
         replace, counter = Path.replace, itertools.count(1)
         Path.replace = lambda *paths: signal.raise_signal(signal.SIGKILL) if next(counter) == replacement else replace(*paths)
-        training.play = lambda *_, **__: Episodes([1.0])
+        training.play = lambda *_, **__: Episodes([1.0], cut=[False])
 
     command = [*TRAIN, "--algo", "npg", "--save-freq", "128", "normalize=true"]
     assert status_of(command, prepare) == -signal.SIGKILL
     assert Path("run/model.zip").exists() == (replacement > 3)
-    wait_for_a_later_log_name()
+    age_the_logs()
     assert main(RESUME if replacement > 1 else command) == 0
     assert steps() == 256
     restarts = 1 + (3 < replacement < 8)  # each observes one reset
@@ -174,15 +179,34 @@ def test_resuming_a_finished_run_changes_nothing(capsys):
 def test_the_best_checkpoint_is_kept_across_a_cut(monkeypatch, capsys):
     scores = iter([1.0, 9.0, 5.0, 2.0])
     with monkeypatch.context() as patch:
-        patch.setattr(training, "play", lambda *_, **__: Episodes([next(scores)]))
+        patch.setattr(training, "play", lambda *_, **__: Episodes([next(scores)], cut=[False]))
         fail_at(129, patch)
         assert main([*TRAIN, "--algo", "npg", "--save-freq", "64", "normalize=true"]) == 130
-        wait_for_a_later_log_name()
+        age_the_logs()
         assert main(RESUME) == 0
     assert (steps("best_model.zip"), steps()) == (128, 256)
     assert logged("eval/mean_reward") == {64: 1, 128: 9, 192: 5}
     assert load_from_pkl("run/best_vecnormalize.pkl").obs_rms.count == pytest.approx(129, abs=0.01)
     assert main(["evaluate", "run/best_model.zip", "--episodes", "1"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("scores", "best", "said"),
+    [
+        ([(0.0, True), (-5.0, False), (0.0, True), (-7.0, False)], 128, "-5.00\n"),
+        ([(300.0, False), (200.0, False), (9e3, True), (400.0, False)], 192, "9000.00, which counts 1 cut episodes"),
+        ([(-9.0, True), (-3.0, True), (-4.0, True), (-5.0, True)], 128, "-3.00, which counts 1 cut episodes"),
+    ],
+    ids=["a loop", "balancing", "only loops"],
+)
+def test_a_cut_episode_is_not_taken_for_a_whole_one(scores, best, said, monkeypatch, capsys):
+    play = Mock(side_effect=[Episodes([earned], cut=[cut]) for earned, cut in scores])
+    monkeypatch.setattr(training, "play", play)
+    fail_at(129, monkeypatch)
+    assert main([*TRAIN, "--algo", "npg", "--save-freq", "64"]) == 130
+    assert main(RESUME) == 0
+    assert steps("best_model.zip") == best and f"greedy return of {said}" in capsys.readouterr().out
+    assert play.call_args.kwargs["seed"] != 0  # the seed of training
 
 
 @pytest.mark.parametrize(("limit", "value", "saved_at"), [("AUTOMATIC_STEPS", 100, 128), ("AUTOMATIC_SECONDS", 0, 64)])

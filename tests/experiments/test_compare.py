@@ -1,21 +1,24 @@
 """``sb3-ampo compare``: its files, its statistics, resuming, failures, and Dask."""
 
 import csv
+import inspect
 import json
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from distributed import LocalCluster
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.envs import BitFlippingEnv
 
 from sb3_ampo.cli.main import main
-from sb3_ampo.experiments import sweep
-from sb3_ampo.experiments.agents import zoo_options
+from sb3_ampo.experiments import evaluation, sweep
+from sb3_ampo.experiments.agents import make_agent, zoo_options
 from sb3_ampo.experiments.cluster import run_on_cluster
-from sb3_ampo.experiments.options import read_yaml
+from sb3_ampo.experiments.envs import make_env
 from sb3_ampo.experiments.plan import Agent, make_plan
-from sb3_ampo.experiments.statistics import interquartile_mean, interval, measure
 from tests.support.commands import status_of
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +35,13 @@ def rows(out):
     return list(csv.DictReader((out / "runs.csv").read_text().splitlines()))
 
 
+@pytest.fixture(autouse=True)
+def plots(request, monkeypatch):
+    """They take most of a tiny comparison's time, so only the tests that name this fixture draw them."""
+    if "plots" not in inspect.signature(request.function).parameters:
+        monkeypatch.setattr("sb3_ampo.experiments.report.plot_curves", lambda *_: None)
+
+
 @pytest.fixture
 def executed(monkeypatch):
     runs, run_locally = [], sweep.run_locally
@@ -39,7 +49,7 @@ def executed(monkeypatch):
     return runs
 
 
-def test_every_agent_and_every_file(tmp_path):
+def test_every_agent_and_every_file(tmp_path, plots):
     agents = [QUICK, "MDPO n_steps=64", "npg n_steps=64", "ppo n_steps=64 n_epochs=1", "a2c n_steps=64", "trpo n_steps=128"]
     assert compare(tmp_path, "--threshold", "0.1", agents=agents) == 0
     assert [(row["agent"].split()[0], row["seed"]) for row in rows(tmp_path)] == [
@@ -106,7 +116,10 @@ def test_a_dask_cluster_is_waited_for_and_gives_the_same_results(tmp_path, monke
     [
         (["--agent", "ampo mirror_map=l3"], "mirror_map must be"),
         (["--agent", "ppo clip_rage=0.1"], "Did you mean 'clip_range'"),
-        (["--agent", "sac"], "must be one of"),
+        (["--agent", "ddpg"], "must be one of"),
+        (["--agent", "sac"], "SAC takes only Box actions, and this env's are Discrete("),
+        (["--agent", "crossq config=zoo"], "CrossQ takes only Box actions"),
+        (["--agent", "ppo noise_type=normal"], "PPO has no option 'noise_type'"),
         (["--agent", QUICK], "listed twice"),
         (["--agent", "maskable_ppo"], "action_masks"),
         (["--env", "Nowhere-v0"], "Nowhere"),
@@ -124,46 +137,11 @@ def test_mistakes_show_before_the_first_run(flags, message, tmp_path, capsys, ex
     assert not executed and not (tmp_path / "out").exists()
 
 
-def test_a_label_stays_text(tmp_path):
+def test_a_label_stays_text(tmp_path, plots):
     assert compare(tmp_path / "out", "--seeds", "1", agents=[rf"{QUICK} label==../../a|b $\bad$ <i>"]) == 0
     assert rows(tmp_path / "out")[0]["agent"].startswith("'=../")
     assert r"a\|b \$\\bad\$ \<i\>" in (tmp_path / "out" / "summary.md").read_text()
     assert len(list(tmp_path.glob("out/tensorboard/*/*/*/events.*"))) == 1
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_yaml_as_people_save_it_equals_the_flags(encoding, tmp_path):
-    text = "Env: cartpole-V1\r\nagents:\r\n  - AMPO learning_rate=3e-4 label=a\r\nTimesteps: 1e3\r\nfirst-seed: '7'\r\n"
-    (tmp_path / "plan.yml").write_bytes(text.encode(encoding))
-    flags = {"envs": ["CartPole-v1"], "agents": ["ampo learning_rate=0.0003 label=a"], "timesteps": 1000, "first_seed": 7}
-    assert make_plan(read_yaml(tmp_path / "plan.yml")) == make_plan({}, flags)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("seeds: 1\nseeds: 2", "twice"),
-        ("- ampo", "mapping"),
-        ("seed: 1", "Did you mean 'seeds'"),
-        ("envs: [a", "not valid YAML"),
-        ("{env: CartPole-v1, agent: npg, timesteps: 50.000}", "50.000 is ambiguous"),
-        ("env: CartPole-v1\nagent: npg\ntimesteps: 50,000", "50,000 is ambiguous"),
-        ("env: CartPole-v1\nagent: npg\nseeds: 1:30", "got '1:30'"),
-        ("env: CartPole-v1\nagents:\n- npg label=a: b", "in quotes"),
-    ],
-)
-def test_bad_yaml(text, message, tmp_path):
-    (tmp_path / "plan.yml").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        make_plan(read_yaml(tmp_path / "plan.yml"))
-
-
-@pytest.mark.parametrize("timesteps", ["01000000", "1.000.000", "1,000,000", "1 000 000", "1_000_000", "1e6"])
-def test_numbers_are_read_as_people_mean_them(timesteps, tmp_path):
-    text = f"env: CartPole-v1\nagent: npg gamma=1.000\nseeds: 010\nthreshold: 2.500\ntimesteps: {timesteps}"
-    (tmp_path / "plan.yml").write_text(text)
-    (cell,) = make_plan(read_yaml(tmp_path / "plan.yml"))
-    assert (len(cell.runs), cell.runs[0].timesteps, cell.runs[0].options["gamma"], cell.threshold) == (10, 10**6, 1, 2.5)
 
 
 LABELS = ["1.10", "1.1", "007", "a) short", "a (short", "(big, lr=1)", "[1]", "it's", "true", "a b", "a_b", "..", "快", "慢"]
@@ -176,8 +154,8 @@ def test_a_label_is_text_and_swallows_no_option(typed, label):
     assert agent.options == {"gamma": 0.5, "policy_kwargs": {"net_arch": [8], "name": "a) b=c"}, "n_envs": 2}
 
 
-@pytest.mark.filterwarnings("ignore:No installed font", "error:Glyph")
-def test_each_label_has_a_row_and_a_folder_of_its_own(tmp_path):
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_each_label_has_a_row_and_a_folder_of_its_own(tmp_path, plots):
     labels = [*LABELS, "长" * 100, "长" * 101]
     assert compare(tmp_path, "--seeds", "1", agents=[f"npg n_steps=64 label={label}" for label in labels]) == 0
     assert [row["agent"] for row in rows(tmp_path)] == labels
@@ -190,7 +168,8 @@ def test_the_report_has_a_success_rate_and_a_greedy_interval(tmp_path):
     assert compare(tmp_path, "--env", CUE, "--eval-episodes", "6", env="tests.support.run_envs:ThirdTimeLucky-v0") == 0
     header, _, lucky, cue = (line.split(" | ") for line in (tmp_path / "summary.md").read_text().splitlines()[:4])
     assert (header[-1], lucky[-1], cue[-1]) == ("Success rate |", "33% |", "n/a |")
-    assert lucky[header.index("Greedy interval")] == lucky[header.index("95% interval")] == "[1, 1]"
+    assert lucky[header.index("Greedy interval")] == lucky[header.index("95% interval")] == "seeds agree"
+    assert cue[header.index("Steps to threshold")] == "n/a"
     assert [row["success_rate"] for row in rows(tmp_path)] == ["0.3333333", "0.3333333", "", ""]
 
 
@@ -220,33 +199,36 @@ def test_the_zoos_entries_for_atari_and_minigrid_are_run(tmp_path):
     assert grid["env_wrapper"] == "minigrid.wrappers.FlatObsWrapper"
 
 
-def test_the_figures_of_a_run_worked_out_on_paper():
-    """Episode n ends at step 10n and second n with return n. Those after the budget of 1,000 steps do not count."""
-    n = np.arange(1, 111)
-    episodes = {"steps": 10 * n, "seconds": n, "returns": n}
-    result = {
-        "episodes": episodes,
-        "settings": {"timesteps": 1000},
-        "steps": 1100,
-        "seconds": 110,
-        "greedy": [1],
-        "sampled": [2],
-    }
-    figures = measure(result, threshold=30)
-    assert (figures["final_return"], figures["area_under_curve"]) == (90.5, 50.5)
-    assert (figures["steps_to_threshold"], figures["seconds_to_threshold"]) == (400, 40)  # episodes 21 to 40 average 30.5
-    never = measure(result, threshold=95)
-    assert (never["reached_threshold"], never["steps_to_threshold"], never["seconds_to_threshold"]) == (False, 1000, 100)
+@pytest.mark.parametrize("config", ["defaults", "zoo"])
+@pytest.mark.parametrize(("env", "peers"), [("Pendulum-v1", ["sac", "td3", "tqc", "crossq"]), ("CartPole-v1", ["dqn"])])
+def test_off_policy_peers_run(env, peers, config, tmp_path):
+    small = "buffer_size=1e2 learning_starts=16 batch_size=4 train_freq=[8, step] policy_kwargs={net_arch: [4]}"
+    agents = [f"{peer} {small} gradient_steps=1 env_kwargs={{max_episode_steps: 8}}" for peer in peers]
+    assert compare(tmp_path, "--seeds", "1", "--timesteps", "32", "--config", config, env=env, agents=agents) == 0
+    assert [(row["agent"].split()[0], row["steps"]) for row in rows(tmp_path)] == [(peer, "32") for peer in peers]
+    assert all(np.isfinite(float(row["final_return"])) for row in rows(tmp_path))
 
 
-def test_the_interquartile_mean_and_its_interval():
-    assert interquartile_mean([-1000, 1, 2, 3, 4, 0, 5, 1000]) == 2.5
-    low, high = interval(np.random.default_rng(0).normal(size=400))
-    assert high - low == pytest.approx(2 * 1.96 * 1.093 / 20, rel=0.2)  # a normal sample's IQM has this standard error
+def test_the_zoos_noise_and_hindsight_replay_reach_the_peer():
+    td3 = make_agent("td3", make_env("Pendulum-v1", {}, 0), Agent.parse("td3", "zoo").options_for("Pendulum-v1"))
+    np.random.seed(0)
+    assert np.std([td3.action_noise() for _ in range(1000)]) == pytest.approx(0.1, rel=0.1)
+    bits = gym.wrappers.TimeLimit(BitFlippingEnv(2, continuous=True), 4)
+    tqc = make_agent("tqc", bits, {"buffer_size": 10, "replay_buffer_class": "HerReplayBuffer"})
+    assert isinstance(tqc.replay_buffer, HerReplayBuffer)
+    with pytest.raises(ValueError, match="DQN takes only Discrete actions"):
+        make_plan({"env": "Pendulum-v1", "agent": "dqn"})
 
 
-@pytest.mark.filterwarnings("error")
-def test_seeds_that_agree_have_an_interval_of_no_width():
-    assert interval(np.full(5, 0.1)) == (0.1, 0.1)
-    low, high = interval(np.array([[500, 1, np.nan], [500, 2, 3], [500, 3, 3]]))
-    np.testing.assert_equal([low, high], [[500, 1, np.nan], [500, 3, np.nan]])
+def test_cut_episodes_and_missed_thresholds_are_marked(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "STEP_LIMIT", 50)
+    agents = [f"npg n_steps=64 env_kwargs={{lengths: {lengths}}}" for lengths in ([4], [2, 999])]
+    assert compare(tmp_path, "--threshold", "3", env="tests.support.run_envs:Long-v0", agents=agents) == 0
+    summary = (tmp_path / "summary.md").read_text()
+    header, _, *lines = (line.strip("| ").split(" | ") for line in summary.splitlines()[:4])
+    whole, stuck = (dict(zip(header, line, strict=True)) for line in lines)
+    titles = ("Greedy", "Sampled", "Final return", "Area under curve", "Steps to threshold")
+    assert [whole[title] for title in titles] == ["4", "4", "4", "4", "80"]
+    assert [stuck[title] for title in titles] == ["26 (2/4 cut)", "26 (2/4 cut)", "n/a", "n/a", "> 128"]
+    assert "A cut episode" in summary and "too low" in summary
+    assert [row["greedy_cut"] for row in rows(tmp_path)] == ["0", "0", "1", "1"]

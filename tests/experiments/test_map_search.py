@@ -39,7 +39,7 @@ def test_the_search_finds_a_known_best_map_past_failures():
 
 def test_the_verdict_pairs_the_seeds():
     rival = np.array([10.0, 500, -80, 3])
-    found = rival + np.array([1.0, 1.2, 0.7, 1.1])
+    found = rival + np.array([0.9, 1.3, 0.7, 1.1])
     low, high = stats.ttest_rel(found, rival).confidence_interval()
     assert verdict(found, rival) == f"better (+1, 95% interval {low:+.3g} to {high:+.3g})"
     assert verdict(rival, found).startswith("worse")

@@ -1,5 +1,6 @@
 """``sb3-ampo compare`` under signals, rivals, damaged files, full disks and changed code."""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -50,6 +51,20 @@ def test_a_signal_keeps_the_finished_runs_and_leaves_no_process(name, capsys):
     Path("hold").unlink()
     assert main(COMPARE) == 0
     assert len(finished) == 1 and finished.items() < contents(Path("out/runs")).items()
+
+
+@pytest.mark.parametrize("method", ["fork", "loky"])
+def test_no_worker_outlives_a_killed_command_though_its_parents_id_stays_as_on_windows(method):
+    def prepare():
+        parent = os.getpid()
+        os.getppid = lambda: parent
+        processes._context = lambda: get_context(method)
+
+    Path("hold").touch()
+    with started([*COMPARE, "--first-seed", "1", "--seeds", "1"], prepare):
+        wait_until(Path("waiting").exists)
+    wait_until(lambda: has_ended(int(Path("waiting").read_text())))
+    assert Path("closed").exists()
 
 
 def test_workers_that_are_not_forks_know_the_callers_envs(monkeypatch):
@@ -123,22 +138,27 @@ def test_our_runs_follow_our_code_and_a_peers_do_not(tmp_path, monkeypatch, requ
     monkeypatch.setattr(provenance, "_PACKAGE", package)
     (package / "cli" / "main.py").write_text("")
     assert keys() == [npg, ppo]
-    (package / "mirror_maps" / "base.py").write_text("")
-    changed = keys()
-    assert changed[0] != npg and changed[1] == ppo
+    for name in ("mirror_maps/base.py", "spaces/actions.py", "learning/replay.py", "returns.py"):
+        (package / name).write_text("")
+        before, (npg, same) = npg, keys()
+        assert npg != before and same == ppo, name
 
 
-def test_runs_on_an_env_whose_code_changed_run_again_and_are_kept(monkeypatch, request):
+@pytest.mark.parametrize("edited", ["the module", "an import"])
+def test_runs_on_an_env_whose_code_changed_run_again_and_are_kept(edited, monkeypatch, request):
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     request.addfinalizer(lambda: gym.registry.pop("Edited-v0"))
     for reward in (7, 8):
+        Path("prices.py").write_text(f"REWARD = {reward if edited == 'an import' else 0}")
         Path("edited.py").write_text(
-            "import gymnasium as gym\nfrom tests.support.envs import Scripted\n"
-            f"gym.registry.pop('Edited-v0', None)\ngym.register('Edited-v0', lambda: Scripted([{reward}]))"
+            "import gymnasium as gym\nfrom prices import REWARD\nfrom tests.support.envs import Scripted\n"
+            f"gym.registry.pop('Edited-v0', None)\nREWARD += {reward if edited == 'the module' else 0}\n"
+            "gym.register('Edited-v0', lambda: Scripted([REWARD]))"
         )
+        importlib.invalidate_caches()
         provenance._digest.cache_clear()
         assert main(["compare", "--env", "edited:Edited-v0", "--agent", "a2c n_steps=64", *SIZES.split()]) == 0
-        del sys.modules["edited"]
+        del sys.modules["edited"], sys.modules["prices"]
     assert "| 2/2 | 8 |" in Path("out/summary.md").read_text()
     assert "| 2/2 | 7 |" in Path("out/earlier.md").read_text()

@@ -116,3 +116,4 @@ class OneLegal(gym.Env):
 
 gym.register("Long-v0", Long)
 gym.register("OneLegal-v0", OneLegal)
+gym.register("AnyOptions-v0", lambda **_: Cue())
