@@ -55,7 +55,7 @@ class _Graph(nn.Module):
         policy, layout, named = self.policy, self.policy.layout, dict(zip(self.spaces, inputs, strict=False))
         legal = layout.legal(inputs[len(self.spaces)]) if self.masked else None
         if policy.reads_observation_masks:
-            legal = legal_in_observation(layout, named[MASK_KEY])
+            legal = legal_in_observation(layout, named[MASK_KEY], policy.observation_space)
         for name, (mean, deviation) in self.statistics.items():
             named[name] = ((named[name] - mean) / deviation).clamp(-self.limit, self.limit).float()
         obs, states = named if self.keyed else named[_SINGLE_INPUT], ()

@@ -1,6 +1,5 @@
 """The one collection loop."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from sb3_ampo.arrays import numpy_twin
 from sb3_ampo.common.acting import actor_class
 from sb3_ampo.common.staging import Staging
 from sb3_ampo.parsing import flag
-from sb3_ampo.spaces.masks import InfoMasks, MaskSource, ObservationMasks, find_masks
+from sb3_ampo.spaces.masks import InfoMasks, MaskSource, ObservationMasks, find_masks, mark_newest_mask
 from sb3_ampo.spaces.vector_envs import idle_envs
 
 # With this many envs, only the infos of those that ended are read.
@@ -40,14 +39,14 @@ class Collector:
             model.policy, n_rollout_steps, env.num_envs, model.first_action == "uniform", model.rng
         )
         actor.recall(model._last_memory)
-        store = rollout_buffer if late is None else Staging(rollout_buffer)
+        store = rollout_buffer if late is None else Staging(rollout_buffer, late)
         new_obs: Any = model._last_obs
         n_steps, idle = 0, None
         while not store.full:
             obs, episode_starts = new_obs, model._last_episode_starts
             obs_tensor = th.from_numpy(obs) if on_cpu and isinstance(obs, np.ndarray) else obs_as_tensor(obs, model.device)
             if late is not None:
-                idle = store.idle = late.idle
+                idle = late.idle
             action_masks = masks.raw(obs, self.last_infos, episode_starts)
             legal = masks.legal(action_masks, idle)
             if legal is not None and not n_steps:
@@ -62,15 +61,14 @@ class Collector:
             keep_going = callback.on_step()
             # Also when a callback stops the run: the env has moved on, and the next `learn` starts from here.
             model._last_obs, self.last_infos, model._last_memory = new_obs, infos, actor.state
-            model._last_episode_starts = np.array(dones, dtype=bool) if idle is None else dones | idle
+            model._last_episode_starts = np.array(dones, dtype=bool)
             if not keep_going:
                 return False
             store.end_step(rewards)
             self._read_infos(model, infos, dones, store)
             n_steps += 1
 
-        last = (new_obs, model._last_episode_starts)
-        rollout_buffer.close(*(last if late is None else store.hand_over(*last)), model._estimate, model._steps_learned)
+        store.close(new_obs, model._last_episode_starts, model._estimate, model._steps_learned)
         callback.update_locals(locals() | {"self": model})
         callback.on_rollout_end()
         return True
@@ -90,23 +88,18 @@ class Collector:
         if model.env is None:
             raise ValueError("learn() needs an env: pass env= to load(), or call set_env()")
         self.use_masking = None if use_masking is None else flag("use_masking", use_masking)
-        if use_masking is None and model.policy.trained_with_masks and self._find_masks(model, model.env) is MaskSource:
-            warnings.warn(
-                "This model was trained with action masks, but the env has no action_masks() method. If they are in its "
-                "info, pass use_masking=True",
-                stacklevel=3,
-            )
-        if self.last_infos is None and self._find_masks(model, model.env) is InfoMasks:
+        if self._find_masks(model, model.env) is InfoMasks and self.last_infos is None:
             model._last_obs = None  # infos are not saved with a model, so the masks are only known after a reset
         if resets_env or model._last_obs is None:
             self.last_infos = model._last_memory = None
 
     def _find_masks(self, model: Any, env: VecEnv) -> type[MaskSource]:
-        return find_masks(
-            env, model.policy.layout, self.use_masking, model._defaults_format >= 2 or model.policy.reads_observation_masks
-        )
+        return find_masks(env, model.policy.layout, self.use_masking, bool(model.policy.trained_with_masks))
 
     def _mask_source(self, model: Any, env: VecEnv) -> MaskSource:
         source = self._find_masks(model, env)
         model.policy.reads_observation_masks = source is ObservationMasks
+        if source is ObservationMasks:  # a loaded model's spaces are not the env's
+            for space in (model.observation_space, model.policy.observation_space):
+                mark_newest_mask(space, env)
         return source(env, numpy_twin(model.policy.layout), strict=bool(self.use_masking))

@@ -228,7 +228,11 @@ class ProjectionPolicy(BasePolicy):
 
     def _read_masks(self, action_masks: Any, obs: Any) -> th.Tensor | None:
         if action_masks is None:
-            return legal_in_observation(self.layout, obs[MASK_KEY]) if self.reads_observation_masks else None
+            return (
+                legal_in_observation(self.layout, obs[MASK_KEY], self.observation_space)
+                if self.reads_observation_masks
+                else None
+            )
         return th.as_tensor(numpy_twin(self.layout).read_masks(action_masks, count(obs)), device=self.device)
 
     def save(self, path: str) -> None:

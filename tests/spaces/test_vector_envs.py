@@ -3,9 +3,10 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecNormalize
 
 from sb3_ampo import AMPO, BatchedEnv, NPGLogLinear
 from tests.support.envs import AGENTS, MaskedBandit, Scripted, build
@@ -83,6 +84,68 @@ def test_the_adapter_takes_sb3s_wrappers_and_follows_the_seed():
 @pytest.mark.parametrize("wrap", [lambda env: env, VectorWrapper])
 def test_the_members_masks_are_found(wrap):
     assert not build(AMPO, wrap(SyncVectorEnv([MaskedBandit] * 2))).learn(128).rollout_buffer.legal.all()
+
+
+def test_a_vector_wrappers_masks_are_found():
+    class Masking(VectorWrapper):
+        def action_masks(self):
+            return np.tile([False, True], (self.num_envs, 1))
+
+    legal = build(AMPO, Masking(gym.make_vec("CartPole-v1", 2))).learn(128).rollout_buffer.legal
+    assert legal.mean((0, 1, 2)).tolist() == [0, 1]
+
+
+class Levelled(Scripted):
+    level = 0
+
+    def __init__(self):
+        super().__init__([1])
+
+    def climb(self, by):
+        self.level += by
+        return self.level
+
+
+@pytest.mark.parametrize("base", [SyncVectorEnv, AsyncVectorEnv])
+def test_single_members_can_be_called_and_changed(base):
+    env = BatchedEnv(VectorWrapper(base([Levelled] * 3)))
+    assert env.env_method("climb", 2, indices=[0]) == [2]
+    env.set_attr("level", 7, indices=2)
+    assert env.env_method("climb", by=1, indices=[2, 0]) == [8, 3]
+    with pytest.raises(AttributeError, match="absent"):
+        env.get_attr("absent")
+    assert env.get_attr("level") == [3, 0, 8]
+    env.close()
+
+
+def test_a_natively_batched_env_computes_rewards_for_one_member_but_changes_only_as_a_whole():
+    inner = gym.make_vec("CartPole-v1", 2)
+    inner.compute_reward = lambda achieved, desired, info: achieved - desired
+    inner.set_gravity = lambda value: setattr(inner, "gravity", value)
+    env = BatchedEnv(inner)
+    np.testing.assert_equal(env.env_method("compute_reward", np.array([5, 7]), np.ones(2), None, indices=[0]), [[4, 6]])
+    with pytest.raises(ValueError, match=r"set_gravity.*as a whole"):
+        env.env_method("set_gravity", 1, indices=[0])
+    assert env.env_method("set_gravity", 2) == [None, None]
+    assert env.get_attr("gravity") == [2, 2]
+    env.set_options([{"low": 0}, {}])
+    with pytest.raises(ValueError, match="same reset options"):
+        env.reset()
+
+
+@pytest.mark.parametrize("mode", ["sync", "vector_entry_point"])
+def test_render_tiles_the_members_frames(mode):
+    env = BatchedEnv(gym.make_vec("CartPole-v1", 2, mode, render_mode="rgb_array"))
+    env.reset()
+    np.testing.assert_array_equal(env.render(), np.vstack(env.env.render()))
+
+
+def test_vec_check_nan_checks_hybrid_actions():
+    space = spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (2,))])
+    env = VecCheckNan(DummyVecEnv([lambda: gym.wrappers.TransformAction(MAKERS[0](), lambda _: 0, space)]), True)
+    assert build(AMPO, env).learn(64).num_timesteps == 64
+    with pytest.raises(ValueError, match="found nan in actions"):
+        env.step(np.fromiter([(1, np.float32([0, np.nan]))], object))
 
 
 def test_many_envs_get_one_pass_and_no_replay_however_long_the_run():
