@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 # `make benchmark-NAME` renews one plan, benchmarks/NAME.yml, or one script: a module there that runs as a program.
 PLANS := $(basename $(notdir $(wildcard benchmarks/*.yml)))
@@ -37,12 +38,20 @@ $(addprefix benchmark-,$(SCRIPTS)): benchmark-%: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.$*
 
 $(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Python 3.10 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) .
+# On Linux, PyPI's torch brings gigabytes of CUDA. Take a build that pip has on disk, or else the one in TORCH_INDEX.
+$(VENV)/.installed-torch: constraints.txt | $(BIN)/python
+ifeq ($(shell uname -s),Linux)
+	$(INSTALL) --no-deps --no-index torch 2>/dev/null || $(INSTALL) --no-deps --index-url $(TORCH_INDEX) torch
+endif
 	touch $@
 
-$(VENV)/.installed-dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev]"
+$(VENV)/.installed: setup.cfg $(VENV)/.installed-torch
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: setup.cfg $(VENV)/.installed-torch
+	$(INSTALL) --editable ".[dev]"
 	touch $@ $(VENV)/.installed
