@@ -1,13 +1,16 @@
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
+from sb3_ampo.ampo import MlpPolicy
 from sb3_ampo.export import export_onnx
-from tests.spaces.test_hybrid import Ends
+from tests.support.deployed_envs import Drift
 from tests.support.envs import Cue, MaskedBandit, build, extremes
 
 KEYED = spaces.Dict({"position": spaces.Box(-1, 1, (2,), np.float64), "room": spaces.Discrete(4, start=1)})
@@ -63,10 +66,125 @@ def test_spaces_and_features(agent, observation_space, action_space, options, tm
     assert_agrees(model, run_exported(model, tmp_path, observations if keyed else {"observation": observations}), observations)
 
 
-def test_vec_normalize_can_be_built_in(tmp_path):
-    env = VecNormalize(make_vec_env(lambda: Cue(spaces.Box(0, 50, (2,)))))
-    model, raw = build(AMPO, env).learn(256), np.float32([[0, 5], [20, 30], [50, 400]])
-    assert_agrees(model, run_exported(model, tmp_path, {"observation": raw}, vec_normalize=env), env.normalize_obs(raw))
+def cartpole():
+    return make_vec_env(lambda: gym.make("CartPole-v1"), seed=0)
+
+
+@pytest.mark.parametrize("statistics_first", [True, False])
+def test_statistics_are_built_in_on_either_side_of_a_frame_stack(statistics_first, tmp_path):
+    env = VecFrameStack(VecNormalize(cartpole()), 3) if statistics_first else VecNormalize(VecFrameStack(cartpole(), 3))
+    model, bare = build(AMPO, env).learn(256), VecFrameStack(cartpole(), 3)
+    model.get_vec_normalize_env().training = False
+    env.seed(0)
+    seen, raw = [env.reset().copy()], [bare.reset().copy()]
+    for _ in range(30):  # over the ends of episodes, after which the stack is padded
+        seen.append(env.step(np.array([1]))[0].copy())
+        raw.append(bare.step(np.array([1]))[0].copy())
+    assert_agrees(model, run_exported(model, tmp_path, {"observation": np.concatenate(raw)}), np.concatenate(seen))
+
+
+def test_statistics_that_are_not_at_hand_must_be_given(tmp_path):
+    env, raw = VecNormalize(make_vec_env(lambda: Cue(spaces.Box(0, 50, (2,))))), np.float32([[0, 5], [20, 30], [50, 400]])
+    build(AMPO, env).learn(256).save(tmp_path / "model")
+    for model in (AMPO.load(tmp_path / "model"), AMPO.load(tmp_path / "model", VecNormalize(env.venv))):
+        with pytest.raises(ValueError, match=r"VecNormalize\.load"):
+            export_onnx(model, tmp_path / "out" / "policy.onnx")
+    outputs = run_exported(model, tmp_path / "out", {"observation": raw}, vec_normalize=env)
+    assert_agrees(model, outputs, env.normalize_obs(raw))
+    assert_agrees(model, run_exported(model, tmp_path / "out", {"observation": raw / 50}, vec_normalize=False), raw / 50)
+
+
+def test_an_unknown_wrapper_over_the_statistics_is_refused(tmp_path):
+    class Doubling(VecEnvWrapper):
+        def reset(self):
+            return 2 * self.venv.reset()
+
+        def step_wait(self):
+            observations, *rest = self.venv.step_wait()
+            return 2 * observations, *rest
+
+    for raw in (False, True):
+        with pytest.raises(ValueError, match="Doubling"):
+            export_onnx(build(AMPO, Doubling(VecNormalize(cartpole()))), tmp_path / "policy.onnx", raw_observations=raw)
+
+
+MIXED = spaces.Dict(
+    amount=spaces.Box(2, 8, (1,), np.int32), force=spaces.Box(-1, 1, (2,)), on=spaces.MultiBinary(1), tool=spaces.Discrete(3)
+)
+
+
+@pytest.mark.parametrize(
+    ("agent", "options"),
+    [
+        (AMPO, {}),
+        (MDPO, {"mirror_map": "l2"}),
+        (AMPO, {"policy": "MultiInputLstmPolicy"}),
+        (NPGLogLinear, {"features": "tiles:4,2"}),
+    ],
+)
+def test_a_bad_input_spoils_its_own_row_and_no_other(agent, options, tmp_path):
+    env = VecNormalize(DummyVecEnv([lambda: Drift(KEYED, MIXED)]), norm_obs_keys=["position"])
+    model = build(agent, env, **options).learn(64)
+    export_onnx(model, tmp_path / "policy.onnx")
+    inputs = {
+        "position": np.array([[0.5, 0], [np.nan, 0], [0, -np.inf], [1e300, 0], [0, 0]]),
+        "room": np.array([1, 1, 1, 1, 9]),
+    }
+    if model.policy.recurrent:
+        inputs |= {name: np.zeros((1, 5, model.policy.lstm_hidden_size), np.float32) for name in ("hidden", "cell")}
+        inputs["room"][4], inputs["cell"][0, 4, 0] = 1, np.inf
+    amount, force, on, tool, probabilities, *memory = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, inputs)
+    for output in (force, probabilities, *(part[0] for part in memory)):
+        assert np.isfinite(output[0]).all() and np.isnan(output[1:]).all()
+    assert (amount[1:] == 5).all() and (on[1:] == 0).all() and (tool[1:] == np.iinfo(np.int64).min).all()
+    (wanted,), _ = model.predict(env.normalize_obs({key: inputs[key][:1] for key in KEYED}), deterministic=True)
+    assert (amount[0], tool[0]) == (wanted["amount"], wanted["tool"])
+
+
+class Contrary(MlpPolicy):
+    def _predict(self, observation, deterministic=False):
+        return 2 - super()._predict(observation, deterministic)
+
+
+class Mirrored(MlpPolicy):
+    def project(self, scores, legal=None):
+        return super().project(scores, legal).flip(-1)
+
+
+class Timid(MlpPolicy):
+    def choose(self, probabilities, deterministic):
+        return probabilities.argmin(-1) if deterministic else super().choose(probabilities, False)
+
+
+class OwnForward(MlpPolicy):
+    def forward(self, obs, deterministic=False):
+        return super().forward(-obs, deterministic)
+
+
+class InNumpy(MlpPolicy):
+    def _predict(self, observation, deterministic=False):
+        return th.as_tensor([int(row[0] > 0) for row in observation.tolist()])
+
+
+@pytest.mark.parametrize("policy", [Contrary, Mirrored, Timid])
+def test_a_policys_own_way_to_act_is_in_the_graph(policy, tmp_path):
+    model, observations = build(AMPO, Cue(), policy=policy).learn(256), np.float32(Cue().cues)
+    assert_agrees(model, run_exported(model, tmp_path, {"observation": observations}), observations)
+
+
+@pytest.mark.parametrize(
+    ("policy", "env", "name"),
+    [
+        (OwnForward, Cue, "OwnForward.forward"),
+        (InNumpy, Cue, "InNumpy._predict"),
+        (Mirrored, MaskedBandit, "Mirrored.project"),
+    ],
+)
+def test_a_way_to_act_that_the_graph_cannot_hold_is_refused_by_name(policy, env, name, tmp_path):
+    model = build(AMPO, env(), policy=policy).learn(1, callback=lambda *_: False)
+    with pytest.raises(ValueError, match=name):
+        export_onnx(model, tmp_path / "policy.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_recurrent_policy_takes_and_gives_its_state(tmp_path):
@@ -85,7 +203,7 @@ def test_a_recurrent_policy_takes_and_gives_its_state(tmp_path):
 
 def test_a_hybrid_action_and_a_mask_in_the_observation(tmp_path):
     action_space = spaces.Dict(force=spaces.Box(-1, 1, (1,)), tool=spaces.Discrete(3))
-    model = build(AMPO, Ends(spaces.Dict(action_mask=spaces.MultiBinary(3)), action_space)).learn(128)
+    model = build(AMPO, Drift(spaces.Dict(action_mask=spaces.MultiBinary(3)), action_space)).learn(128)
     export_onnx(model, tmp_path / "policy.onnx")
     inputs = {"action_mask": np.eye(3, dtype=np.int8)}
     forces, tools = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action/force", "action/tool"], inputs)

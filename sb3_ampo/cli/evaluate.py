@@ -2,41 +2,46 @@
 
 from argparse import Namespace
 from contextlib import closing
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
+from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ampo.common.saving import find_model
-from sb3_ampo.experiments.agents import algorithm_class
-from sb3_ampo.experiments.checkpoints import BEST_FILE, MODEL_FILE, STATISTICS_FILE, read_statistics
-from sb3_ampo.experiments.envs import ENV_OPTIONS, make_env
+from sb3_ampo.cli.saved import SavedAgent
 from sb3_ampo.experiments.evaluation import Episodes, play
-from sb3_ampo.experiments.options import clean_keys, count, parse_options
-from sb3_ampo.experiments.record import RECORD_FILE, Record, algorithm_of
-
-__all__ = ["MODEL_FILE", "RECORD_FILE", "STATISTICS_FILE", "print_episodes", "print_returns", "run"]
+from sb3_ampo.experiments.files import check_writable
+from sb3_ampo.experiments.options import count
+from sb3_ampo.extras import locate
 
 
 def run(arguments: Namespace) -> int:
-    path = arguments.model / MODEL_FILE if arguments.model.is_dir() else cast(Path, find_model(arguments.model))
-    episodes = count("--episodes", arguments.episodes)
+    n_episodes, greedy, videos = count("--episodes", arguments.episodes), not arguments.sampled, arguments.video
     seed = None if arguments.seed is None else count("--seed", arguments.seed, 0, 2**31)
-    algorithm = algorithm_of(path)
-    from_train = path.name in (MODEL_FILE, BEST_FILE) and path.with_name(RECORD_FILE).exists()
-    record = Record.read(path.parent) if from_train else None
-    if not (env_id := arguments.env or (record and record.env)):
-        raise ValueError(f"{path} was not written by `sb3-ampo train`, so pass --env")
-    changes = clean_keys(parse_options(arguments.options))
-    options = (record.options if record else {}) | changes
-
-    agent_changes: dict[str, Any] = {name: value for name, value in changes.items() if name not in ENV_OPTIONS}
-    with closing(make_env(env_id, options | {"n_envs": 1}, seed)) as env:  # to check its spaces
-        model = algorithm_class(algorithm).load(path, env, seed=seed, **agent_changes)
-    statistics = None if model.get_vec_normalize_env() is None else read_statistics(path)
-    greedy = not arguments.sampled
-    print_episodes(play(model, env_id, options, statistics, n_episodes=episodes, seed=seed, greedy=greedy), greedy)
+    saved = SavedAgent.find(arguments)
+    with closing(saved.make_env(seed)) as env:  # to check its spaces
+        model, options = saved.load(env, seed), saved.options
+    if isinstance(env, VecNormalize) and options.get("frame_stack"):  # `play` would normalise before it stacks
+        model, options = _Normalizing(model, env), options | {"normalize": False}
+    if videos is not None:
+        locate("moviepy", "video")
+        check_writable(videos)
+    episodes = play(
+        model, saved.env_id, options, saved.statistics, n_episodes=n_episodes, seed=seed, greedy=greedy, video_folder=videos
+    )
+    print_episodes(episodes, greedy)
+    if videos is not None:
+        print(f"The videos are in {videos}")
     return 0
+
+
+class _Normalizing:
+    """An agent that normalises its own observations."""
+
+    def __init__(self, model: Any, normalizer: VecNormalize) -> None:
+        self.model, self.policy, self.normalizer = model, model.policy, normalizer
+
+    def predict(self, observation: Any, *, action_masks: Any = None, **options: Any) -> Any:
+        return self.model.predict(self.normalizer.normalize_obs(observation), action_masks=action_masks, **options)
 
 
 def print_episodes(episodes: Episodes, greedy: bool) -> None:

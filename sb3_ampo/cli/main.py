@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, rest = parser.parse_known_args(argv[:2] if argv[:1] == ["zoo"] else argv)
     if arguments.command == "zoo":
         arguments.flags = argv[2:]
-    elif arguments.command in ("train", "evaluate") and not any(word.startswith("--") for word in rest):
+    elif arguments.command in ("train", "evaluate", "export") and not any(word.startswith("--") for word in rest):
         arguments.options += rest  # argparse takes only one unbroken run of positionals
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
@@ -68,13 +68,8 @@ def _make_parser() -> argparse.ArgumentParser:
 
     _add_train_flags(commands.add_parser("train", parents=[common], help="train one agent, save it and evaluate it"))
 
-    evaluate = commands.add_parser("evaluate", parents=[common], help="run a saved agent and print its returns")
-    evaluate.add_argument("model", type=Path, help="a folder that `train` wrote, or a saved model")
-    evaluate.add_argument("--env", help="default: the env that `train` used")
-    evaluate.add_argument("--episodes", default=10, help="default: %(default)s")
-    evaluate.add_argument("--seed", help="default: a random one")
-    evaluate.add_argument("--sampled", action="store_true", help="sample actions, instead of taking the likeliest")
-    evaluate.add_argument("options", nargs="*", metavar="name=value", help="options to change, such as device=cuda")
+    _add_evaluate_flags(commands.add_parser("evaluate", parents=[common], help="run a saved agent and print its returns"))
+    _add_export_flags(commands.add_parser("export", parents=[common], help="write a saved agent as ONNX, and check it"))
 
     compare = commands.add_parser("compare", parents=[common], help="compare agents over envs and seeds")
     compare.add_argument("file", nargs="?", type=Path, help="a YAML file of these settings; flags replace its values")
@@ -95,7 +90,7 @@ def _make_parser() -> argparse.ArgumentParser:
     _add_search_flags(commands.add_parser("search", parents=[common], help="search for the mirror map that suits a task"))
 
     zoo = commands.add_parser("zoo", help="run an RL Zoo script, with its own flags and our agents")
-    zoo.add_argument("script", choices=("train", "enjoy", "plot_train", "all_plots", "plot_from_file"))
+    zoo.add_argument("script", choices=("train", "enjoy", "record_video", "plot_train", "all_plots", "plot_from_file"))
     zoo.set_defaults(traceback=False)
     return parser
 
@@ -112,6 +107,30 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     train.add_argument("--save-freq", help="env steps between checkpoints; 0 for none (default: 50000, or 5 minutes)")
     train.add_argument("--resume", type=Path, metavar="FOLDER", help="go on with this run, to the budget that it was given")
     train.add_argument("options", nargs="*", metavar="name=value", help="agent options, such as mirror_map=l2 or n_envs=8")
+
+
+def _add_saved_agent_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", type=Path, help="a folder that `train` or the Zoo wrote, or a saved model")
+    command.add_argument("--env", help="default: the env that it was trained on")
+    command.add_argument("--statistics", type=Path, metavar="FILE", help="what VecNormalize.save wrote (default: the run's)")
+
+
+def _add_evaluate_flags(evaluate: argparse.ArgumentParser) -> None:
+    _add_saved_agent_flags(evaluate)
+    evaluate.add_argument("--episodes", default=10, help="default: %(default)s")
+    evaluate.add_argument("--seed", help="default: a random one")
+    evaluate.add_argument("--sampled", action="store_true", help="sample actions, instead of taking the likeliest")
+    evaluate.add_argument("--video", type=Path, metavar="FOLDER", help="record each episode into this folder")
+    evaluate.add_argument("options", nargs="*", metavar="name=value", help="options to change, such as device=cuda")
+
+
+def _add_export_flags(export: argparse.ArgumentParser) -> None:
+    _add_saved_agent_flags(export)
+    export.add_argument("output", type=Path, help="the file to write, such as policy.onnx")
+    export.add_argument("--steps", default=1000, help="env steps on which to check it (default: %(default)s)")
+    export.add_argument("--seed", default=0, help="of those steps (default: %(default)s)")
+    export.add_argument("--keep-wrappers", action="store_true", help="act on the wrapped env, if it has an env_wrapper")
+    export.add_argument("options", nargs="*", metavar="name=value", help="the env's options, such as frame_stack=4")
 
 
 def _add_worker_flags(command: argparse.ArgumentParser) -> None:
