@@ -1,6 +1,5 @@
 # Each entry lists only what differs from AMPO's defaults.
-default:
-  policy: MlpPolicy
+default:  # the observation space chooses the policy
   n_timesteps: !!float 2e5
 
 CartPole-v1:
@@ -15,6 +14,12 @@ MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: !!float 1.5e+5
   n_envs: 16
+
+CliffWalking-v1:
+  policy: MlpPolicy
+  n_timesteps: !!float 2e5
+  env_kwargs:
+    max_episode_steps: 1000  # the env has no limit of its own, and a greedy policy can loop
 
 LunarLander-v3:
   policy: MlpPolicy

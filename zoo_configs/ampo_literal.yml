@@ -1,7 +1,6 @@
 # The paper's update, AMPO.LITERAL, with a step and a fit that were chosen on CartPole. Pass it as --conf-file.
 # The step applies to Q in the reward's own unit, so divide it by the size of your task's rewards.
-default:
-  policy: MlpPolicy
+default:  # the observation space chooses the policy
   n_timesteps: !!float 5e4
   normalize_advantage: false
   advantage_clip: null

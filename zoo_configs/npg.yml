@@ -37,7 +37,7 @@ CliffWalking-v1:
   policy: LinearPolicy
   n_timesteps: !!float 2e5
   env_kwargs:
-    max_episode_steps: 1000  # a greedy policy can loop, and the Zoo's evaluation would never end
+    max_episode_steps: 1000  # the env has no limit of its own, and a greedy policy can loop
 
 Taxi-v4:
   policy: LinearPolicy

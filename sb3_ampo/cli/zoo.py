@@ -3,57 +3,37 @@
 import io
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
+from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
+from unittest.mock import patch
+
+import gymnasium as gym
 
 from sb3_ampo.cli.signals import Stop
 from sb3_ampo.experiments.agents import OUR_ALGORITHMS
 from sb3_ampo.experiments.envs import canonical_id
 from sb3_ampo.experiments.files import blame
-from sb3_ampo.experiments.options import read_number
-from sb3_ampo.extras import require
-from sb3_ampo.zoo import config_path, register_algorithms
+from sb3_ampo.extras import locate
+from sb3_ampo.zoo import register_algorithms
+
+_MODULES = {"train": "rl_zoo3.train", "enjoy": "rl_zoo3.enjoy", "record_video": "sb3_ampo.zoo.playback"}
 
 
 def run(arguments: Namespace) -> int:
     register_algorithms()
-    script, flags = arguments.script, arguments.flags
-    if script in ("train", "enjoy"):
-        flags = _complete(script, flags)
-    module = require(f"rl_zoo3.{script}" if script in ("train", "enjoy") else f"rl_zoo3.plots.{script}", "zoo")
+    script = arguments.script
+    flags = _complete(script, arguments.flags) if script in _MODULES else arguments.flags
+    module = import_module(_MODULES.get(script, f"rl_zoo3.plots.{script}"))
+    if script == "record_video":
+        locate("moviepy", "zoo")
     with ExitStack() as patches:
-        patches.enter_context(_replaced(sys, "argv", [f"sb3-ampo zoo {script}", *flags]))  # the scripts read nothing else
+        patches.enter_context(patch.object(sys, "argv", [f"sb3-ampo zoo {script}", *flags]))  # the scripts read nothing else
         if script == "train":
-            manager = _saving(_reading_numbers(module.ExperimentManager), arguments.stop)
-            patches.enter_context(_replaced(module, "ExperimentManager", manager))
+            patches.enter_context(patch.object(module, "ExperimentManager", _saving(module.ExperimentManager, arguments.stop)))
         getattr(module, script)()
     return 0
-
-
-@contextmanager
-def _replaced(module: ModuleType, name: str, value: Any) -> Iterator[None]:
-    original = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, original)
-
-
-def _reading_numbers(manager: Any) -> type:
-    """PyYAML leaves ``3e-4`` a string, which the Zoo would take for a schedule."""
-
-    class NumberManager(manager):
-        def read_hyperparameters(self) -> tuple[dict[str, Any], ...]:
-            used_and_saved = super().read_hyperparameters()
-            for options in used_and_saved:
-                options.update({name: read_number(value) for name, value in options.items() if isinstance(value, str)})
-            return used_and_saved
-
-    return NumberManager
 
 
 def _saving(manager: Any, stop: Stop) -> type:
@@ -81,12 +61,16 @@ def _complete(script: str, flags: list[str]) -> list[str]:
     """Add our defaults before the user's flags, where a later flag overrides them."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--algo", default="ampo", type=lambda name: name.strip().lower())
-    parser.add_argument("--env", default="CartPole-v1", type=canonical_id)
+    parser.add_argument("--env", default="CartPole-v1")
+    parser.add_argument("--gym-packages", nargs="+", default=[])
     known, rest = parser.parse_known_args(flags)
-    completed = ["--algo", known.algo, "--env", known.env]
-    if script == "train":
-        return completed + (["--conf-file", str(config_path(known.algo))] if known.algo in OUR_ALGORITHMS else []) + rest
-    if known.algo in OUR_ALGORITHMS:
+    module, _, name = canonical_id(known.env).rpartition(":")
+    packages = [*known.gym_packages, *filter(None, [module])]
+    for package in packages:
+        import_module(package)
+    env_id = gym.spec(canonical_id(name)).id
+    completed = ["--algo", known.algo, "--env", env_id]
+    if script != "train" and known.algo in OUR_ALGORITHMS:
         # In its own default folder, the Zoo would look for a missing model on the Hugging Face Hub.
         completed += ["--folder", "logs"]
-    return completed + rest
+    return completed + rest + (["--gym-packages", *packages] if packages and script != "record_video" else [])

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import optuna
 import pytest
 import yaml
@@ -20,6 +22,7 @@ ROOT = Path(__file__).parents[2]
 AGENTS = {"ampo": AMPO, "mdpo": MDPO, "npg": NPGLogLinear}
 SHORT = "--env CartPole-v1 -n 256 --eval-episodes 2 --seed 0"
 SEARCH = "-n 64 -optimize --n-evaluations 1 --eval-episodes 1 --no-optim-plots --storage study.log -f search"
+WORKSHOP = "--env tests.support.deployed_envs:Workshop-v0 -f work"  # it raises on an illegal action, or without its wage
 COMMANDS = {
     "own train": "train --timesteps 64 --eval-episodes 1 --out own n_steps=64",
     **{f"train {algo}": f"zoo train --algo {algo} {SHORT} --eval-freq 128 -params n_steps:64 n_envs:1" for algo in AGENTS},
@@ -32,9 +35,24 @@ COMMANDS = {
     **{f"search {algo}": f"zoo train --algo {algo} {SEARCH} --study-name {algo} --n-trials 1 --seed 1" for algo in AGENTS},
     "second worker": f"zoo train --algo npg {SEARCH} --study-name npg --n-trials 1 --seed 2",
     "best trial": f"zoo train --algo npg {SHORT} --storage study.log --study-name npg --trial-id 1 -f tuned",
+    "first trial": f"zoo train --algo npg {SHORT} --storage study.log --study-name npg --trial-id 0 -f first",
+    "workshop": f"zoo train {WORKSHOP} -conf work.yml --eval-freq 32 --eval-episodes 2",
+    "workshop enjoy": f"zoo enjoy {WORKSHOP} --no-render -n 10",
+    "workshop video": f"zoo record_video {WORKSHOP} -n 10 -o videos",
+    "workshop search": f"zoo train {SEARCH} {WORKSHOP} -conf work.yml --study-name work --n-trials 1 -params n_steps:32",
+    "workshop evaluate": "evaluate work/ampo/Workshop-v0_1 --env tests.support.deployed_envs:Workshop-v0",
+    "keyed": "zoo train --algo mdpo --env tests.support.deployed_envs:Keyed-v0 -n 64 -f keyed -params n_steps:64",
     "plot_train": "zoo plot_train -a ampo -e CartPole -f logs -w 2",
     "all_plots": "zoo all_plots -a ampo npg -e CartPole -f logs --no-display -median -o table",
 }
+WORKSHOP_CONFIG = """
+default:
+  policy: MlpLstmPolicy
+  n_timesteps: 64
+  n_steps: 64
+  normalize: {norm_obs_keys: ["0"]}
+  env_kwargs: {wage: 2e0, nested: true}
+"""
 # One interpreter for all commands, since starting one takes longer than any of them. Importing the Zoo patches Gymnasium.
 DRIVER = """
 import contextlib, io, json, sys
@@ -67,6 +85,8 @@ def folder(tmp_path_factory):
     run(*pip, "wheel", *offline, f"git+{source.as_uri()}", cwd=folder)
     run(*pip, "install", *offline, "--no-compile", "--target", folder / "site", *folder.glob("*.whl"))
     (folder / "bare.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 1e3, n_steps: 64, learning_rate: 3e-4}")
+    (folder / "work.yml").write_text(WORKSHOP_CONFIG)
+    (folder / "tests").symlink_to(ROOT / "tests")
     environment = os.environ | {"PYTHONPATH": str(folder / "site"), "MPLBACKEND": "Agg"}
     run(sys.executable, "-c", DRIVER, json.dumps(COMMANDS), cwd=folder, env=environment)
     return folder
@@ -118,7 +138,22 @@ def test_workers_share_a_study_whose_trials_can_be_trained(folder):
     assert [len(trials[algo]) for algo in AGENTS] == [1, 1, 2]
     assert all(trial.value > 0 for study in trials.values() for trial in study)
     model = NPGLogLinear.load(folder / "tuned" / "npg" / "CartPole-v1_1" / "CartPole-v1.zip")
-    assert model.ridge == trials["npg"][1].params["ridge"]
+    assert model.gamma == pytest.approx(1 - trials["npg"][1].params["one_minus_gamma"])
+    assert trials["ampo"][0].params["keep_step_size"] and trials["ampo"][0].params["keep_score_decay"]
+    first, usual = (
+        NPGLogLinear.load(folder / "first/npg/CartPole-v1_1/CartPole-v1.zip"),
+        NPGLogLinear("LinearPolicy", "CartPole-v1"),
+    )
+    assert (first.gamma, first.n_steps, first.gae_lambda) == (usual.gamma, usual.n_steps, usual.gae_lambda)
+    assert "gamma" in (folder / "first/npg/CartPole-v1_1/CartPole-v1/config.yml").read_text()
+
+
+def test_masks_memory_nesting_and_env_kwargs_reach_every_script(folder, results):
+    assert np.load(folder / "work/ampo/Workshop-v0_1/evaluations.npz")["results"].tolist() == [[10, 10], [10, 10]]
+    assert "Mean reward: 10.00" in results["workshop enjoy"][1]
+    assert "Value:  10.0" in results["workshop search"][1] and "log2_n_steps" not in results["workshop search"][1]
+    assert "episodes: 10.00" in results["workshop evaluate"][1]
+    assert [video.stat().st_size > 0 for video in (folder / "videos").glob("*.mp4")] == [True]
 
 
 def test_the_zoos_plots_read_our_logs(folder, results):
@@ -129,6 +164,7 @@ def test_the_zoos_plots_read_our_logs(folder, results):
 @pytest.mark.parametrize("algo", AGENTS)
 def test_every_config_builds(algo):
     entries = yaml.safe_load(config_path(algo).read_bytes())
-    assert all({"policy", "n_timesteps"} <= set(entry) for entry in entries.values())
+    assert all("n_timesteps" in entry for entry in entries.values())
     envs = [env.replace("atari", "PongNoFrameskip-v4") for env in entries if env != "default"]
+    envs = [env if "Taxi-v4" in gym.registry else env.replace("Taxi-v4", "Taxi-v3") for env in envs]
     assert len(make_plan({"envs": envs, "agents": algo, "config": "zoo"})) == len(entries) - 1
