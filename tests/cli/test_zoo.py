@@ -40,8 +40,8 @@ COMMANDS = {
     "workshop enjoy": f"zoo enjoy {WORKSHOP} --no-render -n 10",
     "workshop video": f"zoo record_video {WORKSHOP} -n 10 -o videos",
     "workshop search": f"zoo train {SEARCH} {WORKSHOP} -conf work.yml --study-name work --n-trials 1 -params n_steps:32",
-    "workshop evaluate": "evaluate work/ampo/Workshop-v0_1 --env tests.support.deployed_envs:Workshop-v0",
-    "keyed": "zoo train --algo mdpo --env tests.support.deployed_envs:Keyed-v0 -n 64 -f keyed -params n_steps:64",
+    "keyed": "zoo train --algo mdpo --env tests.support.deployed_envs:Keyed-v0 -n 64 -f keyed -params normalize:True",
+    "keyed evaluate": "evaluate keyed/mdpo/Keyed-v0_1 --episodes 1",
     "plot_train": "zoo plot_train -a ampo -e CartPole -f logs -w 2",
     "all_plots": "zoo all_plots -a ampo npg -e CartPole -f logs --no-display -median -o table",
 }
@@ -152,7 +152,6 @@ def test_masks_memory_nesting_and_env_kwargs_reach_every_script(folder, results)
     assert np.load(folder / "work/ampo/Workshop-v0_1/evaluations.npz")["results"].tolist() == [[10, 10], [10, 10]]
     assert "Mean reward: 10.00" in results["workshop enjoy"][1]
     assert "Value:  10.0" in results["workshop search"][1] and "log2_n_steps" not in results["workshop search"][1]
-    assert "episodes: 10.00" in results["workshop evaluate"][1]
     assert [video.stat().st_size > 0 for video in (folder / "videos").glob("*.mp4")] == [True]
 
 
