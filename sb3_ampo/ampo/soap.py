@@ -1,22 +1,31 @@
 """The default optimizer. An update has only a few gradient steps, and these go further than Adam's."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch as th
+from torch.optim.adam import adam
 
 _COVARIANCE_MEMORY = 0.67  # the share kept at each refresh
 _FIRST_REFRESH = 4
+_EARLY_REFRESHES = 8  # after these the covariances change slowly, and all the upkeep is done less often
+_LATE_SAMPLING = 3  # steps for each gradient that then enters the covariances
 
 
 class Soap(th.optim.Optimizer):
     """Adam, run for each weight matrix in the eigenbases of its gradients' two covariances (SOAP; Vyas et al., 2024).
 
-    :param refresh_interval: steps between eigendecompositions
-    :param max_side: a longer side of a matrix is not rotated, since the cost is cubic. Other tensors get plain Adam
+    Tensors that are not matrices get plain AdamW.
+
+    :param refresh_interval: steps between renewals of the bases at first; later it is twice this
+    :param max_side: a longer side of a matrix is rotated in blocks of this size, since the cost is cubic.
+        With 0 nothing is rotated
     :param gain: Adam's moves add up over correlated inputs and rotated ones do not, so those are this many times as long
-    :param taper: the gain falls to 1 over this last share of ``max_side`` inputs, so that one more input changes little
     """
+
+    _prepared: "list[_FlatStep] | None" = None
 
     def __init__(
         self,
@@ -28,115 +37,164 @@ class Soap(th.optim.Optimizer):
         refresh_interval: int = 32,
         max_side: int = 256,
         gain: float = 8.0,
-        taper: float = 0.5,
     ) -> None:
-        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "gain": gain, "taper": taper}
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "gain": gain}
         # `fused` tells load_state_dict to keep the step counts on the weights' device.
         super().__init__(params, settings | {"refresh_interval": refresh_interval, "max_side": max_side, "fused": True})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for group in self.param_groups:  # format 1 had no such settings
-            group.setdefault("gain", 8.0)
-            group.setdefault("taper", 0.0)
-
-    def step(self) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with th.enable_grad():
+            loss = None if closure is None else closure()
         step = self.prepare()
         with th.inference_mode():
             step()
+        return loss
 
     def prepare(self) -> Callable[[], None]:
         """``step`` without its cost per call, to be called under ``inference_mode``.
 
-        It holds for as long as the same weights have gradients, and the state is not loaded or prepared anew.
+        It holds for as long as the same weights have gradients, and the state is not loaded anew.
         """
-        steps = []
-        for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                states = [self.state[weight] or self._start(weight, group["max_side"]) for weight in weights]
-                steps.append(_GroupStep(group, weights, states))
+        active = [(group, weight) for group in self.param_groups for weight in group["params"] if weight.grad is not None]
+        if self._prepared is None or not self._serves(self._prepared, active):
+            alike = defaultdict(list)
+            for group, weight in active:
+                state = self._state_of(weight, group["max_side"])
+                alike[id(group), weight.dtype, weight.device, int(state["step"])].append((group, weight))
+            self._prepared = [_FlatStep(pairs[0][0], [weight for _, weight in pairs], self.state) for pairs in alike.values()]
+        steps = self._prepared
 
         def step() -> None:
-            for group_step in steps:
-                group_step()
+            for flat_step in steps:
+                flat_step()
 
         return step
 
-    def _start(self, weight: th.Tensor, max_side: int) -> dict[str, Any]:
+    def _serves(self, steps: "list[_FlatStep]", active: list[tuple[dict[str, Any], th.Tensor]]) -> bool:
+        held = {(id(step.group), id(mean)) for step in steps for mean in step.means}
+        return held == {(id(group), id(self.state[weight].get("mean"))) for group, weight in active}
+
+    def _state_of(self, weight: th.Tensor, max_side: int) -> dict[str, Any]:
         state = self.state[weight]
-        state.update(step=th.zeros((), device=weight.device), mean=th.zeros_like(weight), square=th.zeros_like(weight))
-        for side, size in zip(("left", "right"), weight.shape if weight.ndim == 2 else (), strict=False):
-            if size <= max_side:
-                state[f"{side}_covariance"] = weight.new_zeros(size, size)
-                state[f"{side}_basis"] = th.eye(size).to(weight)
-                state["n_steps"] = 0
+        if not state:
+            state.update(step=th.zeros((), device=weight.device), mean=th.zeros_like(weight), square=th.zeros_like(weight))
+        for side, size in zip(("left", "right"), weight.shape if weight.ndim == 2 and max_side else (), strict=False):
+            if f"{side}_basis" not in state:
+                # Whole blocks and a remainder, rather than equal ones, so that one more input changes little.
+                width, n_blocks = min(size, max_side), math.ceil(size / max_side)
+                state[f"{side}_covariance"] = weight.new_zeros(size, width)
+                state[f"{side}_basis"] = th.eye(width).repeat(n_blocks, 1)[:size].to(weight)
+                state.setdefault("n_steps", 0)
         return state
 
 
-class _Rotation:
-    """Takes one matrix's gradients into its eigenbases, and Adam's moves back out."""
+class _FlatStep:
+    """Steps weights that share their settings and their step count. Their moments become views of one tensor."""
 
-    def __init__(self, group: dict[str, Any], weight: th.Tensor, state: dict[str, Any]) -> None:
-        self.weight, self.state, self.refresh_interval = weight.detach(), state, group["refresh_interval"]
-        self.left, self.right = state.get("left_basis"), state.get("right_basis")
-        self.left_inverse, self.right_inverse = (None if basis is None else basis.T for basis in (self.left, self.right))
-        self.gain = _gain(group, weight.shape[1])
-        self.move = th.zeros_like(self.weight)
-
-    def rotate(self, gradient: th.Tensor) -> th.Tensor:
-        """Add a gradient to the covariances, and return it in their eigenbases."""
-        state, transposed = self.state, gradient.t()
-        state["n_steps"] += 1
-        refresh = (state["n_steps"] - _FIRST_REFRESH) % self.refresh_interval == 0
-        if self.left is not None:
-            state["left_covariance"].addmm_(gradient, transposed)
-            if refresh:
-                _refresh(state["left_covariance"], self.left, state["mean"].T, state["square"].T)
-        if self.right is not None:
-            state["right_covariance"].addmm_(transposed, gradient)
-            if refresh:
-                _refresh(state["right_covariance"], self.right, state["mean"], state["square"])
-            gradient = gradient.mm(self.right)
-        return gradient if self.left_inverse is None else self.left_inverse.mm(gradient)
-
-    def apply_move(self) -> None:
-        move = self.move if self.left is None else self.left.mm(self.move)
-        if self.right_inverse is None:
-            self.weight.add_(move)
-        else:
-            self.weight.addmm_(move, self.right_inverse, alpha=self.gain)
-        self.move.zero_()
-
-
-class _GroupStep:
-    def __init__(self, group: dict[str, Any], weights: list[th.Tensor], states: list[dict[str, Any]]) -> None:
+    def __init__(self, group: dict[str, Any], weights: list[th.Tensor], states: dict[th.Tensor, Any]) -> None:
         self.group, self.weights = group, weights
-        self.rotations = {i: _Rotation(group, weights[i], state) for i, state in enumerate(states) if "n_steps" in state}
-        # Adam writes a rotated matrix's move into a blank, from which it is rotated back.
-        self.moved = [self.rotations[i].move if i in self.rotations else weight for i, weight in enumerate(weights)]
-        self.counts = th.stack([state["step"] for state in states])  # as views of one tensor, they advance in one call
-        for state, count in zip(states, self.counts, strict=True):
-            state["step"] = count
-        means, squares, counts = ([state[name] for state in states] for name in ("mean", "square", "step"))
-        self.moments: Any = (means, squares, [], counts)
+        mean, square = (th.cat([states[weight][name].flatten() for weight in weights]) for name in ("mean", "square"))
+        # Adam writes its moves into a blank, from which they are rotated back.
+        self.move, gradient, count = th.zeros_like(mean), th.zeros_like(mean), states[weights[0]]["step"].clone()
+        self.tensors: Any = ([self.move], [gradient], [mean], [square], [], [count])
+        self.means, self.parts = self._views(mean), []
+        for weight, *views in zip(weights, self.means, *map(self._views, (square, gradient, self.move)), strict=True):
+            state = states[weight]
+            state.update(step=count, mean=views[0], square=views[1])
+            self.parts.append(_Rotated(weight, *views[2:], state, group) if "n_steps" in state else _Plain(weight, *views[2:]))
+
+    def _views(self, flat: th.Tensor) -> list[th.Tensor]:
+        pieces = flat.split([weight.numel() for weight in self.weights])
+        return [piece.view(weight.shape) for piece, weight in zip(pieces, self.weights, strict=True)]
 
     def __call__(self) -> None:
         group = self.group
-        gradients: list[Any] = [weight.grad for weight in self.weights]
-        for index, rotation in self.rotations.items():
-            gradients[index] = rotation.rotate(gradients[index])
+        for part in self.parts:
+            part.read_gradient()
+        settings = {"beta1": group["betas"][0], "beta2": group["betas"][1], "lr": group["lr"], "eps": group["eps"]}
+        adam(*self.tensors, fused=True, weight_decay=0, amsgrad=False, maximize=False, **settings)
         for weight in self.weights if group["weight_decay"] else ():
             weight.mul_(1 - group["lr"] * group["weight_decay"])
-        self.counts.add_(1)
-        settings = {"beta1": group["betas"][0], "beta2": group["betas"][1], "lr": group["lr"], "eps": group["eps"]}
-        th._fused_adam_(self.moved, gradients, *self.moments, weight_decay=0, amsgrad=False, maximize=False, **settings)
-        for rotation in self.rotations.values():
-            rotation.apply_move()
+        for part in self.parts:
+            part.apply_move()
+        self.move.zero_()
 
 
-def _gain(group: dict[str, Any], n_inputs: int) -> float:
-    room = 1 - n_inputs / group["max_side"]
-    return group["gain"] ** (1.0 if room >= group["taper"] else room / group["taper"])
+class _Plain:
+    """Takes one weight's gradient to Adam, and Adam's move back."""
+
+    def __init__(self, weight: Any, gradient: th.Tensor, move: th.Tensor) -> None:
+        self.weight, self.gradient, self.move = weight, gradient, move
+
+    def read_gradient(self) -> None:
+        self.gradient.copy_(self.weight.grad)
+
+    def apply_move(self) -> None:
+        self.weight.add_(self.move)
+
+
+class _Rotated:
+    """Takes one matrix's gradient into its eigenbases, and Adam's move back out."""
+
+    def __init__(
+        self, weight: Any, gradient: th.Tensor, move: th.Tensor, state: dict[str, Any], group: dict[str, Any]
+    ) -> None:
+        self.weight, self.state, self.group = weight, state, group
+        self.left, self.right = _Side(state, "left", 0), _Side(state, "right", 1)
+        halfway = th.zeros_like(move)  # rotated on the right alone
+        self.rows = list(
+            zip(*map(self.left.split, (halfway, gradient, move)), self.left.bases, self.left.inverses, strict=True)
+        )
+        self.columns = list(zip(self.right.split(halfway), self.right.bases, self.right.inverses, strict=True))
+
+    def read_gradient(self) -> None:
+        gradient = self.weight.grad
+        self._keep_up(gradient)
+        for block, (halfway, basis, _) in zip(self.right.split(gradient), self.columns, strict=True):
+            th.mm(block, basis, out=halfway)
+        for halfway, rotated, _, _, inverse in self.rows:
+            th.mm(inverse, halfway, out=rotated)
+
+    def apply_move(self) -> None:
+        for halfway, _, move, basis, _ in self.rows:
+            th.mm(basis, move, out=halfway)
+        for block, (halfway, _, inverse) in zip(self.right.split(self.weight), self.columns, strict=True):
+            block.addmm_(halfway, inverse, alpha=self.group["gain"])
+
+    def _keep_up(self, gradient: th.Tensor) -> None:
+        """Add the gradient to the covariances and renew the bases, each when it is due."""
+        state, interval = self.state, self.group["refresh_interval"]
+        state["n_steps"] += 1
+        age = state["n_steps"] - _FIRST_REFRESH
+        early = age <= _EARLY_REFRESHES * interval
+        for side in (self.left, self.right):
+            if early or age % _LATE_SAMPLING == 0:
+                side.observe(gradient)
+            if age % (interval if early else 2 * interval) == 0:
+                side.refresh(state["mean"], state["square"])
+
+
+class _Side:
+    """One axis of a matrix. The state holds the square blocks of its covariance one above another, and its bases too."""
+
+    def __init__(self, state: dict[str, Any], name: str, axis: int) -> None:
+        covariance, basis = state[f"{name}_covariance"], state[f"{name}_basis"]
+        self.axis, self.width = axis, basis.shape[1]
+        self.covariances, self.bases = ([b[:, : len(b)] for b in whole.split(self.width)] for whole in (covariance, basis))
+        self.inverses = [basis.T for basis in self.bases]
+
+    def split(self, matrix: th.Tensor) -> tuple[th.Tensor, ...]:
+        return matrix.split(self.width, self.axis) if len(self.bases) > 1 else (matrix,)
+
+    def observe(self, gradient: th.Tensor) -> None:
+        for covariance, block in zip(self.covariances, self.split(gradient), strict=True):
+            covariance.addmm_(*((block.t(), block) if self.axis else (block, block.t())))
+
+    def refresh(self, mean: th.Tensor, square: th.Tensor) -> None:
+        for covariance, basis, *moments in zip(
+            self.covariances, self.bases, self.split(mean), self.split(square), strict=True
+        ):
+            _refresh(covariance, basis, *(moment.movedim(self.axis, 1) for moment in moments))
 
 
 def _refresh(covariance: th.Tensor, basis: th.Tensor, mean: th.Tensor, square: th.Tensor) -> None:
