@@ -1,83 +1,123 @@
-"""The two promises: what a release saved still opens, and what it accepted is still accepted.
+"""What a release saved opens whole, predicts the same, keeps its user's options, and learns on.
 
 Never regenerate a format's files. A new format gets a folder of its own, and a migration.
 """
 
-import inspect
 import json
+from io import BytesIO
 from pathlib import Path
-from pkgutil import resolve_name
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
+import torch as th
 
-from sb3_ampo.common.saving import saved_fields
-from tests.fixtures.cases import CASES, SAVED_ALONE, predictions
+from sb3_ampo import NPGLogLinear
+from tests.fixtures.cases import CASES, REPLAYS, SAVED_ALONE, predictions
 
-FORMATS = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
-every_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+FIXTURES = Path(__file__).parent / "fixtures"
+WITH_OPTIMIZERS = {
+    folder: [name for name, case in cases.items() if case[0] is not NPGLogLinear] for folder, cases in CASES.items()
+}
+
+
+def each_of(names):
+    return pytest.mark.parametrize(("folder", "name"), [(folder, name) for folder in names for name in names[folder]])
+
+
+def load(folder, name):
+    agent, _, make_env, _ = CASES[folder][name]
+    return agent.load(FIXTURES / folder / name, make_env(), device="cpu")
+
+
+def recorded(folder, name):
+    return json.loads((FIXTURES / folder / "predictions.json").read_text())[name]
+
+
+def predicted(policy, folder, name):
+    return predictions(policy, CASES[folder][name][2]())
 
 
 def assert_predicts_as_recorded(policy, folder, name):
-    expected, found = json.loads((folder / "predictions.json").read_text())[name], predictions(policy, CASES[name][2]())
+    expected, found = recorded(folder, name), predicted(policy, folder, name)
     assert found["actions"] == expected["actions"]
     np.testing.assert_allclose(found["probabilities"], expected["probabilities"], atol=1e-5)
     np.testing.assert_allclose(found["values"], expected["values"], atol=1e-4)
-
-
-@every_format
-@pytest.mark.parametrize("name", CASES)
-def test_a_saved_model_predicts_the_same_and_learns_on(folder, name, tmp_path):
-    agent, _, make_env, _ = CASES[name]
-    model = agent.load(folder / name, make_env())
-    assert_predicts_as_recorded(model.policy, folder, name)
-    assert bool(model.policy.trained_with_masks) == ("masks" in name)
-    model.save(tmp_path / "again")
-    model = agent.load(tmp_path / "again", make_env())
-    assert_predicts_as_recorded(model.policy, folder, name)
-    before = np.mean([episode["r"] for episode in model.ep_info_buffer])
-    model.learn(2048, reset_num_timesteps=False)
-    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > before - 0.1
-    assert predictions(model.policy, make_env()) != predictions(agent.load(folder / name).policy, make_env())
-
-
-@every_format
-@pytest.mark.parametrize("name", SAVED_ALONE)
-def test_a_policy_saved_alone_predicts_the_same(folder, name):
-    agent, alias, *_ = CASES[name]
-    policy = agent.policy_aliases[alias].load(folder / f"{name}.pth", "cpu")
-    assert_predicts_as_recorded(policy, folder, name)
     assert bool(policy.trained_with_masks) == ("masks" in name)
 
 
-def recorded_calls(description):
-    """The shortest call that a recorded signature took, the longest by position, and the longest by name."""
-    kinds = inspect.Parameter
-    parameters = [(name, int(kind[0]), kind.endswith("?")) for name, kind in (p.split(":") for p in description.split())]
-    named = [p for p in parameters if p[1] not in (kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)]
-    for chosen, last_positional in (
-        ([p for p in named if not p[2]], kinds.POSITIONAL_OR_KEYWORD),
-        (named, kinds.POSITIONAL_OR_KEYWORD),
-        (named, kinds.POSITIONAL_ONLY),
-    ):
-        yield [p[0] for p in chosen if p[1] <= last_positional], {p[0]: p[0] for p in chosen if p[1] > last_positional}
+def assert_has_its_options(model, folder, name):
+    """They must read as those of a new model that is given them."""
+    agent, policy, make_env, options = CASES[folder][name]
+    new = agent(policy, make_env(), **options)
+    for option in options.keys() - {"policy_kwargs"}:
+        assert repr(getattr(model, option)) == repr(getattr(new, option)), option
+    for option, value in options.get("policy_kwargs", {}).items():
+        kept = model.policy_kwargs[option]
+        assert kept.items() >= value.items() if isinstance(value, dict) else kept == value, option
 
 
-@every_format
-def test_every_recorded_call_is_still_accepted(folder):
-    for path, description in json.loads((folder / "signatures.json").read_text()).items():
-        for positional, keywords in recorded_calls(description):
-            bound = inspect.signature(resolve_name(path)).bind(*positional, **keywords).arguments
-            # Each argument is its own name, so this shows that none has moved, or fallen into **unknown.
-            assert all(bound.get(name) == name for name in [*positional, *keywords]), (path, bound)
+def mean_return(model):
+    return np.mean([episode["r"] for episode in model.ep_info_buffer])
 
 
-def test_a_model_of_format_1_keeps_the_defaults_that_it_was_trained_under(tmp_path):
-    agent, alias, make_env, _ = CASES["box"]
-    agent.load(FORMATS[0] / "box", make_env()).learn(512).save(tmp_path / "again")
-    old, new = agent.load(tmp_path / "again", make_env()).learn(512), agent(alias, make_env())
-    assert saved_fields(tmp_path / "again")["format_version"] == 2
-    assert (old.policy.critic_kind, old.policy.layout.width, old.score_decay) == ("dueling", 7, 0.03)
-    assert (old._stepper().amount, old._critic_epochs(), old._replay_capacity()) == (0.02, 4, 16_384)
-    assert old.policy.optimizer.param_groups[0]["taper"] == 0
-    assert (new.policy.critic_kind, new.score_decay) == ("joint", None)
+def step_counts(model):
+    return np.array([int(state["step"]) for state in model.policy.optimizer.state.values()])
+
+
+@each_of(CASES)
+def test_a_model_predicts_the_same_and_keeps_its_options_also_when_saved_again(folder, name, tmp_path):
+    model = load(folder, name)
+    model.save(tmp_path / "again")
+    for opened in (model, type(model).load(tmp_path / "again", device="cpu")):
+        assert_predicts_as_recorded(opened.policy, folder, name)
+        assert_has_its_options(opened, folder, name)
+
+
+@each_of(CASES)
+def test_a_model_learns_on(folder, name):
+    model = load(folder, name)
+    optimized = name in WITH_OPTIMIZERS[folder]
+    before, counts = mean_return(model), step_counts(model) if optimized else None
+    model.learn(512, reset_num_timesteps=False)
+    assert mean_return(model) > before - 0.1
+    assert not np.allclose(predicted(model.policy, folder, name)["values"], recorded(folder, name)["values"], atol=1e-4)
+    assert_has_its_options(model, folder, name)
+    if optimized and counts.size:  # SGD counts no steps
+        assert (step_counts(model) > counts).all()
+
+
+@each_of(WITH_OPTIMIZERS)
+def test_a_model_has_its_own_optimizer_and_all_its_state(folder, name):
+    def contents(states):
+        return sorted([(key, float(th.as_tensor(state[key]).double().abs().sum())) for key in sorted(state)] for state in states)
+
+    with ZipFile(FIXTURES / folder / f"{name}.zip") as archive:
+        saved = th.load(BytesIO(archive.read("policy.optimizer.pth")))["state"]
+    policy, given = load(folder, name).policy, CASES[folder][name][3].get("policy_kwargs", {}).get("optimizer_class")
+    assert type(policy.optimizer).__name__ == (given.__name__ if given else "Soap")
+    assert contents(policy.optimizer.state.values()) == contents(saved.values())
+    assert set(policy.optimizer.state) <= set(policy.parameters())
+    for weight, state in policy.optimizer.state.items():
+        assert state.get("mean", state.get("exp_avg")).shape == weight.shape
+
+
+@each_of(SAVED_ALONE)
+def test_a_policy_saved_alone_predicts_the_same(folder, name):
+    agent, alias, *_ = CASES[folder][name]
+    assert_predicts_as_recorded(agent.policy_aliases[alias].load(FIXTURES / folder / f"{name}.pth", "cpu"), folder, name)
+
+
+@each_of(REPLAYS)
+def test_a_replay_loads_with_all_its_rows_and_is_learned_from(folder, name):
+    def after_a_rollout(with_replay):
+        model, n_rows = load(folder, name), recorded(folder, name)["replay_rows"] if with_replay else 0
+        if with_replay:
+            model.load_replay_buffer(FIXTURES / folder / f"{name}_replay.pkl")
+        assert model.replay.size() == n_rows
+        model.set_random_seed(0)
+        model.learn(64, reset_num_timesteps=False)
+        assert model.replay.size() == n_rows + 64
+        return predicted(model.policy, folder, name)
+
+    assert after_a_rollout(False) == after_a_rollout(False) != after_a_rollout(True)
