@@ -4,10 +4,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
-# `make benchmark-NAME` renews one plan, benchmarks/NAME.yml, or one script: a module there that runs as a program.
-PLANS := $(basename $(notdir $(wildcard benchmarks/*.yml)))
-SCRIPTS := $(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*.py)))
-SCRIPTS += $(patsubst benchmarks/%/__main__.py,%,$(wildcard benchmarks/*/__main__.py))
+# `make benchmark-NAME` renews benchmarks/plans/NAME.yml, or runs one of these scripts.
+PLANS := $(basename $(notdir $(wildcard benchmarks/plans/*.yml)))
+SCRIPTS := baselines speed speed_mujoco theory
 
 .PHONY: scoreboard train test lint format benchmarks $(addprefix benchmark-,$(PLANS) $(SCRIPTS))
 
@@ -29,13 +28,13 @@ format: $(VENV)/.installed-dev
 scoreboard: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.scripts.scoreboard $(ARGS)
 
-benchmarks: $(addprefix benchmark-,$(PLANS) $(SCRIPTS))
+benchmarks: $(addprefix benchmark-,$(PLANS) $(SCRIPTS)) scoreboard
 
 $(addprefix benchmark-,$(PLANS)): benchmark-%: $(VENV)/.installed-dev
-	$(BIN)/sb3-ampo compare benchmarks/$*.yml --out benchmarks/results/$* $(ARGS)
+	$(BIN)/sb3-ampo compare benchmarks/plans/$*.yml --out benchmarks/results/$* $(ARGS)
 
 $(addprefix benchmark-,$(SCRIPTS)): benchmark-%: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks.$*
+	$(BIN)/python -m benchmarks.scripts.$* $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Python 3.10 or later is needed: make PYTHON=python3.12")'

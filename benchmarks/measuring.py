@@ -1,4 +1,4 @@
-"""What the speed and scaling scripts share."""
+"""What the scripts share for timing agents and writing tables."""
 
 import multiprocessing
 import platform
@@ -15,7 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from threadpoolctl import threadpool_limits
 
 from benchmarks import RESULTS
-from sb3_ampo.experiments.agents import make_agent, zoo_options
+from sb3_ampo.experiments.agents import make_agent
 from sb3_ampo.experiments.envs import make_env
 from sb3_ampo.experiments.files import write_text
 from sb3_ampo.experiments.plan import Agent
@@ -34,11 +34,10 @@ def seconds_per_step(model: BaseAlgorithm, n_steps: int) -> float:
     return (time.process_time() - start) / (model.num_timesteps - before)
 
 
-def build_agent(env: str, text: str, zoo: bool = False) -> BaseAlgorithm:
+def build_agent(env: str, text: str) -> BaseAlgorithm:
     """From an agent as a plan names it, such as ``ppo n_envs=8``."""
     agent = Agent.parse(text, "defaults")
-    options = (zoo_options(agent.algorithm, env) if zoo else {}) | agent.options
-    options.pop("n_timesteps", None)
+    options = agent.options_for(env)
     return make_agent(agent.algorithm, make_env(env, options, 0), options, seed=0, device="cpu")
 
 

@@ -1,5 +1,8 @@
 """The scoreboard, on budgets too small to learn anything."""
 
+import re
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from benchmarks.scripts.baselines import measure
 from sb3_ampo.experiments.envs import make_env
 from sb3_ampo.experiments.plan import Agent
 
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 QUICK_PPO = "ppo n_steps=64 batch_size=64 n_epochs=1 label=ppo"
 
 
@@ -105,3 +109,13 @@ def test_a_search_goes_on_and_keeps_off_the_held_out_tasks(tmp_path):
     assert scores[1] > -1
     with pytest.raises(SystemExit):
         tune.main([*arguments, "Acrobot"])
+
+
+@pytest.mark.parametrize("path", sorted(BENCHMARKS.glob("plans/*.yml")), ids=lambda path: path.stem)
+def test_a_plan_is_in_the_index(path):
+    assert f"`make benchmark-{path.stem}`" in (BENCHMARKS / "README.md").read_text(encoding="utf-8")
+
+
+def test_every_link_of_the_index_leads_to_a_file():
+    targets = re.findall(r"\]\(([^)#]+)", (BENCHMARKS / "README.md").read_text(encoding="utf-8"))
+    assert targets and [target for target in targets if not (BENCHMARKS / target).exists()] == []

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch as th
-from torch.optim.adam import adam
 
 _COVARIANCE_MEMORY = 0.67  # the share kept at each refresh
 _FIRST_REFRESH = 4
@@ -39,8 +38,7 @@ class Soap(th.optim.Optimizer):
         gain: float = 8.0,
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "gain": gain}
-        # `fused` tells load_state_dict to keep the step counts on the weights' device.
-        super().__init__(params, settings | {"refresh_interval": refresh_interval, "max_side": max_side, "fused": True})
+        super().__init__(params, settings | {"refresh_interval": refresh_interval, "max_side": max_side})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with th.enable_grad():
@@ -77,7 +75,7 @@ class Soap(th.optim.Optimizer):
     def _state_of(self, weight: th.Tensor, max_side: int) -> dict[str, Any]:
         state = self.state[weight]
         if not state:
-            state.update(step=th.zeros((), device=weight.device), mean=th.zeros_like(weight), square=th.zeros_like(weight))
+            state.update(step=th.zeros(()), mean=th.zeros_like(weight), square=th.zeros_like(weight))
         for side, size in zip(("left", "right"), weight.shape if weight.ndim == 2 and max_side else (), strict=False):
             if f"{side}_basis" not in state:
                 # Whole blocks and a remainder, rather than equal ones, so that one more input changes little.
@@ -93,14 +91,14 @@ class _FlatStep:
 
     def __init__(self, group: dict[str, Any], weights: list[th.Tensor], states: dict[th.Tensor, Any]) -> None:
         self.group, self.weights = group, weights
-        mean, square = (th.cat([states[weight][name].flatten() for weight in weights]) for name in ("mean", "square"))
-        # Adam writes its moves into a blank, from which they are rotated back.
-        self.move, gradient, count = th.zeros_like(mean), th.zeros_like(mean), states[weights[0]]["step"].clone()
-        self.tensors: Any = ([self.move], [gradient], [mean], [square], [], [count])
-        self.means, self.parts = self._views(mean), []
-        for weight, *views in zip(weights, self.means, *map(self._views, (square, gradient, self.move)), strict=True):
+        self.mean, self.square = (th.cat([states[w][name].flatten() for w in weights]) for name in ("mean", "square"))
+        self.gradient, self.move = th.zeros_like(self.mean), th.zeros_like(self.mean)
+        self.count = states[weights[0]]["step"].to("cpu", copy=True)
+        self.means, self.parts = self._views(self.mean), []
+        others = map(self._views, (self.square, self.gradient, self.move))
+        for weight, *views in zip(weights, self.means, *others, strict=True):
             state = states[weight]
-            state.update(step=count, mean=views[0], square=views[1])
+            state.update(step=self.count, mean=views[0], square=views[1])
             self.parts.append(_Rotated(weight, *views[2:], state, group) if "n_steps" in state else _Plain(weight, *views[2:]))
 
     def _views(self, flat: th.Tensor) -> list[th.Tensor]:
@@ -111,13 +109,20 @@ class _FlatStep:
         group = self.group
         for part in self.parts:
             part.read_gradient()
-        settings = {"beta1": group["betas"][0], "beta2": group["betas"][1], "lr": group["lr"], "eps": group["eps"]}
-        adam(*self.tensors, fused=True, weight_decay=0, amsgrad=False, maximize=False, **settings)
+        length = group["lr"] * self._adam(*group["betas"], group["eps"])
         for weight in self.weights if group["weight_decay"] else ():
             weight.mul_(1 - group["lr"] * group["weight_decay"])
         for part in self.parts:
-            part.apply_move()
-        self.move.zero_()
+            part.apply_move(-length)
+
+    def _adam(self, beta1: float, beta2: float, eps: float) -> float:
+        """Write Adam's direction into ``move``, and return its correction for bias. Torch's own costs more for each call."""
+        count = self.count.add_(1).item()
+        root = math.sqrt(1 - beta2**count)
+        self.mean.lerp_(self.gradient, 1 - beta1)
+        self.square.lerp_(self.gradient.square_(), 1 - beta2)
+        th.div(self.mean, th.sqrt(self.square, out=self.move).add_(eps * root), out=self.move)
+        return root / (1 - beta1**count)
 
 
 class _Plain:
@@ -129,8 +134,8 @@ class _Plain:
     def read_gradient(self) -> None:
         self.gradient.copy_(self.weight.grad)
 
-    def apply_move(self) -> None:
-        self.weight.add_(self.move)
+    def apply_move(self, length: float) -> None:
+        self.weight.add_(self.move, alpha=length)
 
 
 class _Rotated:
@@ -155,11 +160,11 @@ class _Rotated:
         for halfway, rotated, _, _, inverse in self.rows:
             th.mm(inverse, halfway, out=rotated)
 
-    def apply_move(self) -> None:
+    def apply_move(self, length: float) -> None:
         for halfway, _, move, basis, _ in self.rows:
             th.mm(basis, move, out=halfway)
         for block, (halfway, _, inverse) in zip(self.right.split(self.weight), self.columns, strict=True):
-            block.addmm_(halfway, inverse, alpha=self.group["gain"])
+            block.addmm_(halfway, inverse, alpha=length * self.group["gain"])
 
     def _keep_up(self, gradient: th.Tensor) -> None:
         """Add the gradient to the covariances and renew the bases, each when it is due."""

@@ -103,7 +103,7 @@ def test_a_bare_exponent_in_a_config_is_a_number(folder):
 
 def test_the_literal_config_is_the_papers_update_and_the_one_that_was_measured(folder):
     model = AMPO.load(folder / "literal" / "ampo" / "CartPole-v1_1" / "CartPole-v1.zip")
-    fitted = make_plan(yaml.safe_load((ROOT / "benchmarks" / "literal.yml").read_bytes()))[1].runs[0].options
+    fitted = make_plan(yaml.safe_load((ROOT / "benchmarks/plans/literal.yml").read_bytes()))[1].runs[0].options
     assert model.lr_schedule(1) == fitted["learning_rate"]
     for name in (*AMPO.LITERAL, "step_size", "n_epochs"):
         assert getattr(model, name) == fitted[name] == AMPO.LITERAL.get(name, fitted[name])

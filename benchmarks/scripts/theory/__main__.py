@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import RESULTS
 from benchmarks.measuring import publish, use_one_thread
-from benchmarks.theory import exact_runs, grid_search, sampled_runs
+from benchmarks.scripts.theory import exact_runs, grid_search, sampled_runs
 from sb3_ampo.parsing import choice
 
 EXPERIMENTS = {

@@ -1,4 +1,4 @@
-# AMPO.LITERAL as it comes, and as zoo_configs/ampo_literal.yml fits it. The budget is that of defaults.yml.
+# AMPO.LITERAL as it comes, and as zoo_configs/ampo_literal.yml fits it. The budget is that of paper.yml.
 first_seed: 100
 seeds: 5
 timesteps: 40_960

@@ -1,4 +1,4 @@
-# The AMPO paper's experiment: mirror maps beside MDPO, all with their defaults. defaults_peers.yml has PPO.
+# The AMPO paper's experiment: mirror maps beside MDPO, all with their defaults.
 first_seed: 100
 seeds: 5
 timesteps: 40_960

@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 from matplotlib.figure import Figure
 
-from benchmarks.theory.exact_runs import first_below
+from benchmarks.scripts.theory.exact_runs import first_below
 from sb3_ampo import AMPO, NPGLogLinear, exact
 from sb3_ampo.experiments.report import markdown_table
 from sb3_ampo.features import JointFeatures
