@@ -34,7 +34,7 @@ def at_least(array: Array, low: float) -> Array:
     return np.maximum(array, low) if isinstance(array, _NUMPY) else array.clamp(min=low)
 
 
-def clip(array: Array, low: float, high: float) -> Array:
+def clip(array: Array, low: Array | float, high: Array | float) -> Array:
     # np.clip spends longer checking its arguments than these two calls take.
     return np.minimum(np.maximum(array, low), high) if isinstance(array, _NUMPY) else array.clamp(low, high)
 

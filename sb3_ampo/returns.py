@@ -25,3 +25,8 @@ def lambda_returns(
     :param traces: c for the following transition, or 0 where none follows
     """
     return baselines + reverse_scan(rewards + discounts * next_values - baselines, discounts * traces)
+
+
+def retrace_cuts(log_ratios: th.Tensor, power: float = 1.0) -> th.Tensor:
+    """Retrace's min(1, π/μ) for the transition that follows each one (Munos et al., 2016), raised to a power."""
+    return (power * log_ratios.clamp(-1e30, 0)).exp().roll(-1)

@@ -1,45 +1,268 @@
-"""The AMPO agent."""
+"""The AMPO agent, and all that MDPO shares with it."""
+
+import math
+from abc import abstractmethod
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, ClassVar
 
 import torch as th
-from torch.nn import functional as F
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import update_learning_rate
 
-from sb3_ampo.ampo.update import NeuralMirrorDescent, ScoreLoss
-from sb3_ampo.learning.table import PolicyTable
+from sb3_ampo.ampo import options
+from sb3_ampo.ampo.averaging import Averaging
+from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, fit_critic, replay_contradiction
+from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_ampo.ampo.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
+from sb3_ampo.common.agent import MirrorDescentAlgorithm, forget_lr_schedule
+from sb3_ampo.common.buffers import MirrorRolloutBuffer
+from sb3_ampo.common.options import Option, check_schedule, share
+from sb3_ampo.learning.backprop import weighted_error
+from sb3_ampo.learning.fitting import Fitter
+from sb3_ampo.learning.heads import QEstimate
+from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING
+from sb3_ampo.learning.randomness import make_generator
+from sb3_ampo.learning.settings import USUAL_ROLLOUT, Settings, check_settings, tuned_values
+from sb3_ampo.learning.stepping import Request
+from sb3_ampo.learning.transitions import Estimates, Transitions
+from sb3_ampo.mirror_maps import MirrorMap
+from sb3_ampo.parsing import flag, integer, number
+from sb3_ampo.schedules import ScheduleLike
+from sb3_ampo.spaces.components import Bins
+
+
+class NeuralMirrorDescent(MirrorDescentAlgorithm):
+    """AMPO and MDPO differ only in how they fit the scores. See ``AMPO`` for the arguments."""
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+        "MlpLstmPolicy": MlpLstmPolicy,
+        "CnnLstmPolicy": CnnLstmPolicy,
+        "MultiInputLstmPolicy": MultiInputLstmPolicy,
+    }
+    policy: AMPOPolicy  # type: ignore[assignment]
+
+    LITERAL: ClassVar[dict[str, Any]] = {
+        "normalize_advantage": False,
+        "advantage_clip": None,
+        "baseline": False,
+        "score_decay": 0.0,
+        "replay_size": 0,
+        "settings": {"stray_share": 0, "robustness": 0, "caution": 0, "ratio_power": 1, "averaging": 0},
+    }
+    """The options under which the target is the paper's Q + ∇h(π)/η, on the latest rollout alone."""
+
+    learning_rate: Any = Option(check_schedule, default=options.usual("learning_rate"), apply=forget_lr_schedule)
+    gae_lambda: Any = Option(share, default=options.usual("gae_lambda"))
+    batch_size = Option[int](integer, default=options.default_batch_size)
+    n_epochs = Option[int](integer, default=options.default_n_epochs)
+    replay_ratio = Option[float](
+        partial(number, above=True, high=options.MAX_REPLAY_RATIO), default=options.default_replay_ratio
+    )
+    replay_size = Option[int](partial(integer, low=0), default=options.default_replay_size)
+    mirror_map = Option[str | MirrorMap](options.check_map, apply=lambda model, spec: model.policy.use_map(spec))
+    score_decay = Option[float | None](share, optional=True)
+    advantage_clip = Option[float | None](partial(number, above=True), optional=True)
+    doubly_robust = Option[bool | None](flag, optional=True)
+    action_weighting = Option[str](options.check_weighting)
+    max_grad_norm: Any = Option(options.check_gradient_norm, optional=True)
+    settings = Option[dict[str, Any] | None](check_settings, optional=True)
+
+    def __init__(
+        self,
+        policy: str | type[AMPOPolicy],
+        env: GymEnv | str | None,
+        learning_rate: ScheduleLike | None = None,
+        n_steps: int | None = None,
+        batch_size: int | None = None,
+        n_epochs: int | None = None,
+        gamma: float = 0.99,
+        gae_lambda: float | None = None,
+        *,
+        replay_ratio: float | None = None,
+        mirror_map: str | MirrorMap = "entropy",
+        step_size: ScheduleLike | None = None,
+        ent_coef: float = 0.0,
+        score_decay: float | None = None,
+        normalize_advantage: bool = True,
+        advantage_clip: float | None = 3.0,
+        doubly_robust: bool | None = None,
+        baseline: bool = True,
+        action_weighting: str = DEFAULT_ACTION_WEIGHTING,
+        state_weighting: str = "visits",
+        replay_size: int | None = None,
+        n_bins: Bins = None,
+        settings: dict[str, Any] | None = None,
+        max_grad_norm: float | None = None,
+        rollout_buffer_class: type[MirrorRolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(policy, env, locals())
+
+    def _update(self, rollout: Transitions) -> None:
+        """Estimate Q^t, then fit the scores to ∇h(π^t) + η_t Q^t. The projection happens when the policy acts."""
+        policy, n_latest, (s, request) = self.policy, len(rollout), self._resolve()
+        moves = request.amount > 0 and s.learning_rate > 0
+        rollout.log_probs[:] = acted_log_probs(policy, rollout)
+        if moves:
+            policy.update_statistics(rollout.observations)
+        with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
+            drawn = self.replay.draw(rollout, options.rows_to_replay(self, n_latest), self.rng, s.recency)
+            batch = evaluate(policy, drawn, drawn.state_weights(self.state_weighting, s.gamma), s, self.rng)  # π^t, Retrace
+            batch.returns[:n_latest] = self.rollout_buffer.settle(batch.estimates(rollout))
+            contradiction = replay_contradiction(policy, batch, n_latest)
+            batch = self._fit_critic(batch, n_latest, s, hold_policy=not moves)  # the states of v_t
+            q = estimate_q(policy, batch, s, self.rng)  # Q^t
+            step = self.steps.choose(request, batch.old, q.values, q.spread, s.reach)  # η_t
+            new_scores = self._step(batch, q, step.size, n_latest, s) if step.size > 0 else batch.old.scores
+            self.steps.review(self.logger, step, batch.old, new_scores)
+        self.logger.record("train/disagreement", contradiction)
+        self.replay.forget(s.forgetting * contradiction**3)
+        self._n_updates += s.n_epochs
+
+    def _resolve(self) -> tuple[Settings, Request]:
+        """The numbers of the coming update, and the step that it is to take."""
+        values: dict[str, Any] = self.settings_in_force
+        values["learning_rate"] = self.lr_schedule(self._current_progress_remaining)
+        s = Settings(
+            **{
+                field.name: values[field.name] if field.name in values else getattr(self, field.name)
+                for field in fields(Settings)
+            }
+        )
+        # A longer rollout has less noise, and fewer steps of it have to cover the same ground.
+        divergence = s.divergence * math.sqrt(self.n_steps * self.n_envs / USUAL_ROLLOUT)
+        request, trust = (
+            self.steps.request(self._step_schedule(divergence), self._current_progress_remaining),
+            self.steps.trust,
+        )
+        return replace(s, max_decay=trust * s.max_decay, score_decay=s.score_decay and trust * s.score_decay), request
+
+    @property
+    def settings_in_force(self) -> dict[str, float]:
+        """Every entry of ``settings`` as it stands now, the defaults among them."""
+        values = tuned_values(options.is_continuous(self), self.settings or {}, self.steps.n_learned)
+        return values if self.doubly_robust is None else values | {"robustness": float(self.doubly_robust)}
+
+    def _estimate(self, rollout: Transitions) -> Estimates:
+        rollout.log_probs[:] = acted_log_probs(self.policy, rollout)
+        weights = rollout.state_weights(self.state_weighting, self.gamma)
+        return evaluate(self.policy, rollout, weights, self._resolve()[0], make_generator(0)).estimates(rollout)
+
+    def _fitter(self, n_rows: float, n_latest: int, rate: float, s: Settings, run_length: int = 1) -> Fitter:
+        update_learning_rate(self.policy.optimizer, rate)
+        return Fitter(
+            self.policy.optimizer, math.ceil(n_rows), min(s.batch_size, n_latest), s.max_grad_norm, self.rng, run_length
+        )
+
+    def _fit_critic(self, batch: Batch, n_latest: int, s: Settings, hold_policy: bool) -> Batch:
+        """Fit the critic, and give as many of the rows as the fit of the scores will see, with their features renewed."""
+        policy = self.policy
+        fitter = self._fitter(s.replay_ratio * n_latest, n_latest, s.learning_rate, s, policy.run_length)
+        self.logger.record("train/value_loss", fit_critic(policy, batch, fitter, hold_policy))
+        self.logger.record("train/learning_rate", s.learning_rate)
+        batch = batch.thinned(n_latest, s.n_epochs * n_latest, self.rng, policy.run_length)
+        return (
+            batch
+            if policy.features_are_fixed
+            else replace(batch, features=policy.over_all(policy.critic_features, batch.observations))
+        )
+
+    def _step(self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings) -> th.Tensor:
+        """Fit the score network to the mirror step's target, and return its new scores."""
+        policy, old = self.policy, batch.old
+        targets, decay = old.target(q, step_size, s)
+        weights = old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
+        policy.score_net.rescale(old.network_scale(targets), policy.score_net.offset)
+        fitter = self._fitter(s.n_epochs * n_latest, n_latest, s.score_rate * s.learning_rate, s)
+        inputs, score = (
+            (batch.features, policy.scores_from) if policy.scores_read_critic_features else (batch.observations, policy.scores)
+        )
+        with policy.in_training():
+            self.logger.record("train/loss", self._fit_scores(fitter, score, inputs, batch, targets, weights))
+        scores = policy.over_all(score, inputs)
+        self.logger.record("train/regression_error", (weights * (scores - targets).double() ** 2).sum().item() / step_size**2)
+        self.logger.record("train/score_decay", decay)
+        return scores
+
+    @abstractmethod
+    def _fit_scores(
+        self, fitter: Fitter, score: Any, inputs: Any, batch: Batch, targets: th.Tensor, weights: th.Tensor
+    ) -> float:
+        """Move ``score(inputs)`` toward the targets, and give the mean loss. ``weights`` is v_t."""
+
+    def _make_policy(self) -> AMPOPolicy:
+        return self._instantiate_policy(mirror_map=self.mirror_map, n_bins=self.n_bins)
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self.averaging = Averaging(self.policy.score_net)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer", "steps", "averaging"], []
+
+    def _check_options(self) -> None:
+        options.check_together(self)
+
+    def _default_n_steps(self) -> int:
+        return options.default_n_steps(self)
+
+    def _replay_capacity(self) -> int:
+        return self.replay_size
 
 
 class AMPO(NeuralMirrorDescent):
     """Approximate Mirror Policy Optimization (Alfano, Yuan and Rebeschini, 2023).
 
-    Arguments that are not listed mean what they do in SB3's PPO. One that is left at None follows from the spaces and
-    from the steps learned so far, as ``defaults.py`` sets out.
+    Arguments that are not listed mean what they do in SB3's PPO. One that is left at None has the default in
+    ``learning/settings.py``, which its attribute reads as.
 
-    :param learning_rate: the critic's; the score network's follows from it
+    :param learning_rate: the critic's; the score network's is a multiple of it
     :param n_steps: steps per env in a rollout
-    :param n_epochs: each network sees this many rollouts' worth of rows in an update
+    :param n_epochs: rows that the score network fits for each env step
     :param gae_lambda: the λ of the critic's Retrace targets
+    :param replay_ratio: rows that the critic fits for each env step. Raise it where samples are dear
     :param mirror_map: ``"entropy"``, ``"l2"``, ``"tsallis:q"``, ``"hyperbolic:b"``, or a ``MirrorMap``
     :param step_size: η, as a number, ``"lin_x"``, ``"geometric:start,ratio"``, ``"divergence:x"`` or an SB3 schedule.
         None is a divergence that suits the map
     :param ent_coef: regularises each step by the map's own h
-    :param score_decay: the share of the old scores that each update drops. None solves for the share that holds
-        the entropy, and bounds the gaps between scores
+    :param score_decay: the share of the old scores that each update drops. None solves for the share that holds the entropy
     :param normalize_advantage: divide Q by the advantages' spread
-    :param advantage_clip: in units of the critic's own spread; None for no clipping, of wild rewards either
+    :param advantage_clip: in units of the critic's own spread; None for no clipping
     :param doubly_robust: add the critic's sampled error to the target, which trades its bias for noise
     :param baseline: take per-state constants out of the target
     :param action_weighting: the regression's weights: ``"taken"``, ``"policy"``, ``"uniform"`` or ``"mixture:x"``
     :param state_weighting: ``"visits"``, or ``"discounted"`` by γ to the power of the step in the episode
-    :param replay_size: steps of recent rollouts to keep
-    :param n_bins: grid points for every dimension of a Box action, or one number for each
+    :param replay_size: steps of recent experience to keep
+    :param n_bins: puts a Box action on a grid, with this many values for every entry, or one number for each
+    :param settings: any other tuned number by its name, such as ``{"averaging": 0}``. A pair moves from one to the other
     """
 
     algorithm_name = "AMPO"
 
-    def _score_loss(self, old: PolicyTable, targets: th.Tensor, weights: th.Tensor) -> ScoreLoss:
+    def _fit_scores(
+        self, fitter: Fitter, score: Any, inputs: Any, batch: Batch, targets: th.Tensor, weights: th.Tensor
+    ) -> float:
         """Least squares under v_t, in the score network's own unit."""
-        scale = self.policy.score_net.scale
+        network = self.policy.score_net
+        wanted = (targets.flatten(1) - network.offset) / network.scale
+        weights = weights.flatten(1) * (weights.numel() / batch.old.layout.n_components)
+        if self.policy.scores_are_stock:
+            return fitter.regress(network, weighted_error, inputs, wanted, weights)
 
-        def loss(scores: th.Tensor, targets: th.Tensor, weights: th.Tensor) -> th.Tensor:
-            return (F.mse_loss(scores / scale, targets, reduction="none") * weights).mean()
+        def loss(inputs: Any, *columns: th.Tensor) -> th.Tensor:
+            return weighted_error((score(inputs).flatten(1) - network.offset) / network.scale, *columns)[0]
 
-        return ScoreLoss(loss, [targets / scale, weights * (weights.numel() / old.layout.n_components)], least_squares=True)
+        return fitter.fit(loss, inputs, wanted, weights)

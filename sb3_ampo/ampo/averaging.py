@@ -1,41 +1,50 @@
 """The policy that acts as a running average of the iterates, in which the noise of their fits cancels."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import numpy as np
 import torch as th
+from torch import nn
 
 from sb3_ampo.learning.networks import ScaledMlp
 
-Weights = dict[str, np.ndarray]
+
+class Averaging(nn.Module):
+    """Between updates the network holds the average, so that whatever reads or sets the policy meets the one that acts."""
+
+    lead: th.Tensor  # the iterate's weights less the average's
+
+    def __init__(self, network: ScaledMlp) -> None:
+        super().__init__()
+        self.register_buffer("lead", th.zeros_like(_read(network)))
+
+    @contextmanager
+    def iterate(self, network: ScaledMlp, kept: float) -> Iterator[None]:
+        """Inside, the network holds the iterate. Afterwards the average has moved toward it, but for a share ``kept``."""
+        if kept == 1 or (kept == 0 and not self.lead.any()):
+            yield
+            return
+        average = _read(network)
+        _write(network, average + self.lead)
+        yield
+        iterate = _read(network)
+        self.lead.copy_(kept * (iterate - average))
+        _write(network, iterate - self.lead)
 
 
-def read_weights(network: ScaledMlp) -> Weights:
-    return {name: tensor.cpu().numpy().copy() for name, tensor in network.state_dict().items()}
-
-
-def write_weights(network: ScaledMlp, weights: Weights) -> None:
-    network.load_state_dict({name: th.as_tensor(array) for name, array in weights.items()})
-
-
-@dataclass(frozen=True)
-class Iterates:
-    """Between updates the network holds the ``average``, so that whatever reads the policy sees the one that acts."""
-
-    latest: Weights
-    average: Weights
-
-    def belong_to(self, weights: Weights) -> bool:
-        """False once somebody else has set the weights, which are then the place to go on from."""
-        return all(np.array_equal(array, self.average.get(name, ())) for name, array in weights.items())
+def _units(network: ScaledMlp) -> list[tuple[th.Tensor, th.Tensor | float]]:
+    """Each weight, and the factor that frees it from the network's unit, which a fit may change."""
+    head = [(network.head.weight, network.scale.reshape(-1, 1)), (network.head.bias, network.scale)]
+    return [*((weight, 1.0) for weight in network.hidden.parameters()), *head]
 
 
 @th.no_grad()
-def average_into(network: ScaledMlp, earlier: Weights, kept: float) -> Iterates:
-    """Replace the network's weights, the latest iterate, by their average with a share ``kept`` of the earlier ones."""
-    latest, unit = read_weights(network), (network.scale.item(), network.offset.clone())
-    write_weights(network, earlier)
-    network.rescale(*unit)
-    for name, weight in network.named_parameters():
-        weight.lerp_(weight.new_tensor(latest[name]), 1 - kept)
-    return Iterates(latest, read_weights(network))
+def _read(network: ScaledMlp) -> th.Tensor:
+    return th.cat([(weight * unit).ravel() for weight, unit in _units(network)])
+
+
+@th.no_grad()
+def _write(network: ScaledMlp, vector: th.Tensor) -> None:
+    units = _units(network)
+    for (weight, unit), part in zip(units, vector.split([weight.numel() for weight, _ in units]), strict=True):
+        weight.copy_(part.reshape(weight.shape) / unit)

@@ -1,21 +1,22 @@
 """Q-critics. A kind of critic is a network that answers a few questions; ``evaluation.py`` does the rest."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from torch import nn
 from torch.nn import functional as F
 
-from sb3_ampo.ampo.defaults import constant
+from sb3_ampo.learning.heads import Head
 from sb3_ampo.learning.networks import ScaledMlp
-from sb3_ampo.learning.table import one_hot
 from sb3_ampo.spaces.actions import ActionLayout
 
 # Advantages are far smaller than values, so their outputs are scaled down, and with them the optimizer's noise.
 ADVANTAGE_GAIN = 0.3
+_MOMENTS_RATE = 0.2
 
 
 class BackupValues(NamedTuple):
@@ -25,13 +26,10 @@ class BackupValues(NamedTuple):
 
 
 class Critic(ScaledMlp, ABC):
-    """``features`` are (rows, n), and ``probabilities`` are π^t, as a table. Output 0 is in V's unit."""
-
-    ratio_power = constant(1)
-    """Retrace's importance ratio is raised to this, as a function of the steps learned from."""
+    """``features`` are (rows, n), and ``old`` is π^t on those rows. Output 0 is in V's unit."""
 
     @abstractmethod
-    def describe(self, probabilities: th.Tensor, choices: th.Tensor) -> th.Tensor:
+    def describe(self, old: Any, choices: th.Tensor) -> th.Tensor:
         """The taken actions, as ``normalised_q`` reads them."""
 
     @abstractmethod
@@ -44,23 +42,31 @@ class Critic(ScaledMlp, ABC):
         return (self(inputs) * readout).sum(1)
 
     @abstractmethod
-    def state_values(self, features: th.Tensor, probabilities: Callable[[], th.Tensor]) -> th.Tensor:
-        """V(s). ``probabilities`` is called only by a critic that needs them."""
+    def state_values(self, features: th.Tensor, policy: Callable[[], Any]) -> th.Tensor:
+        """V(s). ``policy`` gives the head, and is called only by a critic that needs it."""
 
     @abstractmethod
-    def action_values(
-        self, features: th.Tensor, probabilities: th.Tensor, rng: np.random.Generator
-    ) -> tuple[th.Tensor, th.Tensor]:
-        """V(s), and each component's Q at each of its choices, up to a constant."""
+    def action_values(self, features: th.Tensor, old: Any, rng: np.random.Generator) -> tuple[th.Tensor, th.Tensor]:
+        """V(s), and Q in the shape of the scores, up to a constant for each component."""
 
     @abstractmethod
-    def backup_values(
-        self, features: th.Tensor, probabilities: th.Tensor, choices: th.Tensor, rng: np.random.Generator
-    ) -> BackupValues:
+    def backup_values(self, features: th.Tensor, old: Any, choices: th.Tensor, rng: np.random.Generator) -> BackupValues:
         """Only the first rows have ``choices``. The rest are final observations."""
 
-    def forget_advantages(self) -> None:
-        """The task has changed. Drop any belief about actions that the policy will not take, and so cannot correct."""
+    def follow(self, old: Any) -> None:
+        """Adapt the scaling of actions to the policy, and keep Q as it was."""
+
+    def track(self, moments: th.Tensor, returns: th.Tensor) -> None:
+        """Move ``moments`` toward the mean and the mean square of the returns, and the critic's unit with them."""
+        first = not moments.any()  # no reward has been seen yet
+        moments.lerp_(th.stack([returns.double().mean(), returns.double().square().mean()]), 1.0 if first else _MOMENTS_RATE)
+        mean, mean_square = moments.tolist()
+        # A share of the mean stays in, so that the unit cannot shrink to nothing when all returns are equal.
+        spread = math.sqrt(max(mean_square - 0.99 * mean**2, 0.0))
+        if spread > 1e-30:
+            offset = th.zeros_like(self.offset)
+            offset[0] = mean
+            self.rescale(spread, offset, preserve=not first)
 
 
 class DuelingCritic(Critic):
@@ -71,29 +77,20 @@ class DuelingCritic(Critic):
     ) -> None:
         super().__init__(n_features, 1 + layout.n_scores, widths, activation, layer_norm)
 
-    def describe(self, probabilities: th.Tensor, choices: th.Tensor) -> th.Tensor:
-        return F.pad((one_hot(choices, probabilities) - probabilities).flatten(1) * ADVANTAGE_GAIN, (1, 0), value=1.0)
+    def describe(self, old: Head, choices: th.Tensor) -> th.Tensor:
+        return F.pad(old.contrast(choices).flatten(1) * ADVANTAGE_GAIN, (1, 0), value=1.0)
 
     def inputs_and_readout(self, features: th.Tensor, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return features, actions
 
-    def state_values(self, features: th.Tensor, probabilities: Callable[[], th.Tensor]) -> th.Tensor:
+    def state_values(self, features: th.Tensor, policy: Callable[[], Head]) -> th.Tensor:
         return self.outputs(features)[:, 0]
 
-    def action_values(
-        self, features: th.Tensor, probabilities: th.Tensor, rng: np.random.Generator
-    ) -> tuple[th.Tensor, th.Tensor]:
+    def action_values(self, features: th.Tensor, old: Head, rng: np.random.Generator) -> tuple[th.Tensor, th.Tensor]:
         outputs = self.outputs(features)
-        return outputs[:, 0], ADVANTAGE_GAIN * outputs[:, 1:].reshape(probabilities.shape)
+        return outputs[:, 0], ADVANTAGE_GAIN * outputs[:, 1:].reshape(old.scores.shape)
 
-    @th.no_grad()
-    def forget_advantages(self) -> None:
-        self.head.weight[1:], self.head.bias[1:] = 0, 0
-
-    def backup_values(
-        self, features: th.Tensor, probabilities: th.Tensor, choices: th.Tensor, rng: np.random.Generator
-    ) -> BackupValues:
-        values, advantages = self.action_values(features, probabilities, rng)  # one pass gives both
+    def backup_values(self, features: th.Tensor, old: Head, choices: th.Tensor, rng: np.random.Generator) -> BackupValues:
+        values, advantages = self.action_values(features, old, rng)  # one pass gives both
         rows = slice(len(choices))
-        coefficients = one_hot(choices, probabilities[rows]) - probabilities[rows]
-        return BackupValues(values, values[rows] + (coefficients * advantages[rows]).sum((1, 2)))
+        return BackupValues(values, values[rows] + (old.rows(rows).contrast(choices) * advantages[rows]).sum((1, 2)))

@@ -1,25 +1,22 @@
 """Policy evaluation: from a batch of experience to Q^t at every action, for any kind of critic."""
 
-import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch as th
-from torch.nn import functional as F
 
 from sb3_ampo.ampo.policies import AMPOPolicy
-from sb3_ampo.common.distribution import log_probability
-from sb3_ampo.learning.backprop import can_backprop, readout_error
+from sb3_ampo.learning.backprop import readout_error
 from sb3_ampo.learning.fitting import Fitter, in_chunks
-from sb3_ampo.learning.table import PolicyTable
-from sb3_ampo.learning.transitions import Estimates, Transitions
-from sb3_ampo.returns import lambda_returns
+from sb3_ampo.learning.heads import Head, QEstimate, policy_at
+from sb3_ampo.learning.memory import in_sequence
+from sb3_ampo.learning.randomness import permutation
+from sb3_ampo.learning.replay import contradiction
+from sb3_ampo.learning.settings import Settings
+from sb3_ampo.learning.transitions import LEAST_LOG_PROB, Estimates, Transitions
+from sb3_ampo.returns import lambda_returns, retrace_cuts
 from sb3_ampo.spaces.observations import take
-
-_MOMENTS_RATE = 0.2
-# A rare action's one sample would otherwise drown the rest of the regression in noise.
-MAX_IMPORTANCE_WEIGHT = 10.0
 
 
 @dataclass
@@ -27,157 +24,107 @@ class Batch:
     """An update's data, evaluated before any weight moves. The latest rollout's rows come first."""
 
     observations: Any
+    features: th.Tensor
     choices: th.Tensor
-    table: PolicyTable  # π^t
-    log_probs: th.Tensor  # of the taken actions, under the policy that acted
-    log_ratios: th.Tensor  # of π^t to that policy
+    old: Head  # π^t
+    log_ratios: th.Tensor  # of π^t to the policy that acted
     values: th.Tensor
-    q_taken: th.Tensor
+    td_errors: th.Tensor  # of Q, over one step
     returns: th.Tensor
 
     def __len__(self) -> int:
         return len(self.returns)
 
     def rows(self, rows: th.Tensor | slice) -> "Batch":
-        return Batch(
-            **{name: value.rows(rows) if name == "table" else take(value, rows) for name, value in vars(self).items()}
-        )
+        return Batch(**{name: value.rows(rows) if name == "old" else take(value, rows) for name, value in vars(self).items()})
 
-    def estimates(self, n_rows: int) -> Estimates:
-        return Estimates(self.values[:n_rows], self.returns[:n_rows], self.log_probs[:n_rows].clone())
+    def thinned(self, n_latest: int, n_rows: int, rng: np.random.Generator, run_length: int) -> "Batch":
+        """The latest rollout, and enough of the other rows to make ``n_rows``."""
+        if len(self) <= n_rows:
+            return self
+        device = self.returns.device
+        others = n_latest + permutation(len(self) - n_latest, rng, device, run_length)[: n_rows - n_latest]
+        return self.rows(th.cat([th.arange(n_latest, device=device), others]))
 
-    def disagreement(self, n_latest: int) -> float:
-        """How much worse the critic is on a typical new row than on all but the worst replayed ones."""
-        if len(self) < 2 * n_latest:
-            return 0.0
-        errors = (self.returns - self.q_taken).abs()
-        usual = errors[n_latest:].kthvalue(math.ceil(0.75 * (len(self) - n_latest))).values
-        return (errors[:n_latest].median() / (usual + 0.02 * self.returns.std() + 1e-30)).item()
+    def estimates(self, rollout: Transitions) -> Estimates:
+        return Estimates(self.values[: len(rollout)], self.returns[: len(rollout)], rollout.log_probs)
 
 
-class Backup(NamedTuple):
-    """The settings of Retrace(λ)."""
-
-    gamma: float
-    trace: float  # λ
-    ratio_power: float = 1.0
-    caution: float = 0.0  # V is lowered by this many of its draws' deviations, which favours states where a slip costs little
-
-
-class QEstimate(NamedTuple):
-    """Q^t at every action, in the unit that the step size applies to."""
-
-    values: th.Tensor
-    sampled_error: th.Tensor | float  # what makes it doubly robust, if that is wanted
-    spread: float  # the typical size of an advantage
+def acted_log_probs(policy: AMPOPolicy, rollout: Transitions) -> th.Tensor:
+    """Of the choices in a rollout that the policy, as it stands, has collected."""
+    scores = policy.over_all(policy.scores, in_sequence(rollout).observations)
+    return policy_at(policy, scores, rollout.legal).log_prob(rollout.choices).clamp(min=LEAST_LOG_PROB)
 
 
 @th.no_grad()
-def evaluate(
-    policy: AMPOPolicy,
-    transitions: Transitions,
-    n_latest: int,
-    state_weights: th.Tensor,
-    backup: Backup,
-    rng: np.random.Generator,
-) -> Batch:
-    """π^t on every state, and the Retrace(λ) estimate of Q^t at every taken action.
-
-    The first ``n_latest`` rows came from this very policy, so their ``log_probs`` are filled in here.
-    """
-    n_rows, observations = len(transitions), (transitions.observations, transitions.final_observations)
+def evaluate(policy: AMPOPolicy, steps: Transitions, state_weights: th.Tensor, s: Settings, rng: np.random.Generator) -> Batch:
+    """π^t on every state, and the Retrace(λ) estimate of Q^t at every taken action."""
+    steps, n_rows = in_sequence(steps), len(steps)
+    observations = (steps.observations, steps.final_observations)
     features = policy.over_all(policy.critic_features, *observations)
     shared = policy.scores_read_critic_features
     scores = in_chunks(policy.scores_from, features) if shared else policy.over_all(policy.scores, *observations)
-    table = PolicyTable.of(policy, scores[:n_rows], transitions.legal, state_weights)
-    log_probs = log_probability(table.probabilities, transitions.choices)
-    transitions.log_probs[:n_latest] = log_probs[:n_latest].clamp(min=-1e4)  # a probability may round to 0 only here
-    log_ratios = log_probs - transitions.log_probs
+    # A final observation's mask is gone, since the env has moved on.
+    legal = None if steps.legal is None else th.cat([steps.legal, policy.layout.real.expand_as(scores[n_rows:])])
+    everywhere = policy_at(policy, scores, legal, th.nn.functional.pad(state_weights, (0, len(scores) - n_rows)))
+    values, q_taken, deviations = policy.critic.backup_values(policy.critic_inputs(features), everywhere, steps.choices, rng)
+    values, old = values - s.caution * deviations, everywhere.rows(slice(n_rows))
 
-    probabilities = th.cat([table.probabilities, policy.project(scores[n_rows:])])
-    values, q_taken, deviations = policy.critic.backup_values(features, probabilities, transitions.choices, rng)
-    values = values - backup.caution * deviations
-    returns = lambda_returns(
-        transitions.rewards,
-        backup.gamma * ~transitions.terminated,
-        transitions.following(values[:n_rows], values[n_rows:]),
-        q_taken,
-        backup.trace * (backup.ratio_power * log_ratios.clamp(max=0)).exp().roll(-1) * transitions.continues,
-    )
-    return Batch(
-        transitions.observations,
-        transitions.choices,
-        table,
-        transitions.log_probs,
-        log_ratios,
-        values[:n_rows],
-        q_taken,
-        returns,
-    )
+    log_ratios = old.log_prob(steps.choices) - steps.log_probs
+    discounts, following = s.gamma * ~steps.terminated, steps.following(values[:n_rows], values[n_rows:])
+    traces = s.gae_lambda * retrace_cuts(log_ratios, s.ratio_power) * steps.continues
+    returns = lambda_returns(steps.rewards, discounts, following, q_taken, traces)
+    td_errors = steps.rewards + discounts * following - q_taken
+    return Batch(steps.observations, features[:n_rows], steps.choices, old, log_ratios, values[:n_rows], td_errors, returns)
 
 
-def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, freeze_features: bool) -> float:
-    """Regress Q(s, a) on the returns, and give the mean squared error in the reward's unit."""
+def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> float:
+    actions = policy.critic.describe(batch.old, batch.choices)
+    keys = th.cat([batch.features, actions / (actions.std(0, correction=0).amax() + 1e-12)], 1)
+    return contradiction(keys, batch.td_errors, n_latest)
+
+
+def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bool) -> float:
+    """Regress Q(s, a) on the returns, and give the mean squared error in the reward's unit.
+
+    :param hold_policy: whether features that the scores read too must stay as they are
+    """
     critic = policy.critic
-    _track_returns(policy, batch.returns)
-    fixed = freeze_features or policy.features_are_fixed
-    inputs = policy.over_all(policy.critic_features, batch.observations) if fixed else batch.observations
+    critic.track(policy.value_moments, batch.returns)
+    critic.follow(batch.old)
+    actions, targets = critic.describe(batch.old, batch.choices), (batch.returns - critic.offset[0]) / critic.scale
 
-    def loss(inputs: Any, actions: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        return F.mse_loss(critic.normalised_q(inputs if fixed else policy.critic_features(inputs), actions), targets)
+    def loss(features: th.Tensor, actions: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return (critic.normalised_q(policy.critic_inputs(features), actions) - targets).square().mean()
 
-    actions = critic.describe(batch.table.probabilities, batch.choices)
-    targets = (batch.returns - critic.offset[0]) / critic.scale
-    policy.set_training_mode(True)
-    if fixed and can_backprop(critic):
-        error = fitter.regress(critic, readout_error, *critic.inputs_and_readout(inputs, actions), targets)
-    else:
-        error = fitter.fit(loss, inputs, actions, targets)
-    policy.set_training_mode(False)
-    return error * critic.scale.item() ** 2
-
-
-def _track_returns(policy: AMPOPolicy, returns: th.Tensor) -> None:
-    """Move the critic's unit toward the mean and spread of the returns."""
-    moments = th.stack([returns.double().mean(), returns.double().square().mean()])
-    first = not policy.value_moments.any()  # no reward has been seen yet
-    policy.value_moments.lerp_(moments, 1.0 if first else _MOMENTS_RATE)
-    mean, mean_square = policy.value_moments.tolist()
-    # A share of the mean stays in, so that the unit cannot shrink to nothing when all returns are equal.
-    spread = math.sqrt(max(mean_square - 0.99 * mean**2, 0.0))
-    if spread > 1e-30:
-        offset = th.zeros_like(policy.critic.offset)
-        offset[0] = mean
-        policy.critic.rescale(spread, offset, preserve=not first)
+    fixed = policy.features_are_fixed or (hold_policy and policy.scores_follow_critic)
+    with policy.in_training():
+        if fixed and policy.mlp_extractor is None:
+            mean_loss = fitter.regress(critic, readout_error, *critic.inputs_and_readout(batch.features, actions), targets)
+        elif fixed:
+            mean_loss = fitter.fit(loss, batch.features, actions, targets)
+        else:
+            mean_loss = fitter.fit(
+                lambda obs, *rest: loss(policy.critic_features(obs), *rest), batch.observations, actions, targets
+            )
+    return mean_loss * critic.scale.item() ** 2
 
 
-def estimate_q(
-    batch: Batch,
-    values: th.Tensor,
-    action_values: th.Tensor,
-    *,
-    clip: float | None,
-    baseline: bool,
-    normalize: bool,
-    robustness: float,
-) -> QEstimate:
-    """The fitted critic's outputs as the Q of the score target. The options are ``AMPO``'s."""
-    table = batch.table
-    advantages = table.advantages(action_values)
-    own_spread, spread = table.spread(advantages), table.advantage_spread(advantages, batch.returns - values)
-    missed = robustness * missed_advantages(batch, advantages) if robustness else 0.0
-    if clip is not None:
-        advantages = advantages.clamp(-clip * own_spread, clip * own_spread)
-    q_values = advantages if baseline else table.only_legal(advantages + values[:, None, None])
-    if normalize and spread > 0:
+@th.no_grad()
+def estimate_q(policy: AMPOPolicy, batch: Batch, s: Settings, rng: np.random.Generator) -> QEstimate:
+    """The fitted critic's outputs as the Q of the score target."""
+    old = batch.old
+    values, q_values = policy.critic.action_values(policy.critic_inputs(batch.features), old, rng)
+    advantages = old.advantages(q_values)
+    spread = old.advantage_spread(advantages, batch.returns - values)
+    missed: th.Tensor | float = 0.0
+    if s.robustness:
+        errors = batch.returns - batch.values - (old.contrast(batch.choices) * advantages).sum((1, 2))
+        missed = s.robustness * old.sampled_q(batch.choices, errors, batch.log_ratios.exp())
+    if s.advantage_clip is not None:
+        limit = s.advantage_clip * old.spread(advantages)
+        advantages = advantages.clamp(-limit, limit)
+    q_values = advantages if s.baseline else old.advantages(advantages, values)
+    if s.normalize_advantage and spread > 0:
         return QEstimate(q_values / spread, missed / spread, 1.0)
     return QEstimate(q_values, missed, spread)
-
-
-def missed_advantages(batch: Batch, advantages: th.Tensor) -> th.Tensor:
-    """A sample of the critic's error at every action. Added to ``advantages``, it makes them doubly robust."""
-    table = batch.table
-    taken = table.taken(batch.choices)
-    errors = batch.returns - batch.values - (taken * advantages).sum((1, 2))
-    weights = (batch.log_ratios.exp()[:, None, None] / table.probabilities.clamp(min=1e-30)).clamp(max=MAX_IMPORTANCE_WEIGHT)
-    return table.advantages(taken * weights * errors[:, None, None])

@@ -1,38 +1,39 @@
-"""A critic for Box actions that takes the whole action as an input, and so can say that joints must move together."""
+"""Critics for Box actions that take the whole action as an input, and so can say that joints must move together."""
 
+from abc import abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
 from sb3_ampo.ampo.critic import BackupValues, Critic
-from sb3_ampo.ampo.defaults import Glide
 from sb3_ampo.learning.fitting import in_chunks
-from sb3_ampo.learning.randomness import uniform_like
+from sb3_ampo.learning.heads import GaussianHead, TableHead
+from sb3_ampo.learning.randomness import normal_like, uniform_like
 from sb3_ampo.spaces.actions import ActionLayout, sample_choices
 
-# Actions enter on [−2, 2], so that they vary about as much as the standardised observations beside them.
+# Actions enter on about [−2, 2], so that they vary about as much as the standardised observations beside them.
 _HALF_RANGE = 2.0
 _LAST_UNIFORM = 1 - 2**-24  # the largest float32 draw
 
 
 class JointCritic(Critic):
-    """Q(s, a), with each component's bins spread evenly over one input."""
-
-    positions: th.Tensor
-    # The whole product over components would cut every trace of older data at once. A young critic needs the longest traces.
-    ratio_power = Glide(0, 0.2, 30_000)
+    """Q(s, a), with one input for each entry of the action."""
 
     def __init__(
         self, n_features: int, layout: ActionLayout, widths: list[int], activation: type[nn.Module], layer_norm: bool
     ) -> None:
         super().__init__(n_features + layout.n_components, 1, widths, activation, layer_norm)
-        spacing = 2 * _HALF_RANGE / (layout.real.sum(1, keepdim=True) - 1).clamp(min=1)
-        self.register_buffer("positions", th.arange(layout.width) * spacing - _HALF_RANGE, persistent=False)
+        self._register_scaling(layout)
 
-    def describe(self, probabilities: th.Tensor, choices: th.Tensor) -> th.Tensor:
-        return self.positions.T.gather(0, choices)
+    @abstractmethod
+    def _register_scaling(self, layout: Any) -> None: ...
+
+    @abstractmethod
+    def _opposite_draws(self, old: Any, rng: np.random.Generator) -> list[th.Tensor]:
+        """An antithetic pair of choices from π, in whose mean the noise of Q's slope cancels."""
 
     def inputs_and_readout(self, features: th.Tensor, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return th.cat([features, actions], 1), th.ones_like(actions[:, :1])
@@ -41,41 +42,74 @@ class JointCritic(Critic):
         return self.normalised_q(features, actions) * self.scale + self.offset
 
     def q_taken(self, features: th.Tensor, choices: th.Tensor) -> th.Tensor:
-        return in_chunks(self._q, features, self.positions.T.gather(0, choices))
+        return in_chunks(self._q, features, self.describe(None, choices))
 
-    def _mean_action(self, probabilities: th.Tensor) -> th.Tensor:
-        return (probabilities * self.positions).sum(-1)
-
-    def state_values(self, features: th.Tensor, probabilities: Callable[[], th.Tensor]) -> th.Tensor:
-        """Q at the mean action, which needs no draw."""
-        return self._q(features, self._mean_action(probabilities()))
-
-    def backup_values(
-        self, features: th.Tensor, probabilities: th.Tensor, choices: th.Tensor, rng: np.random.Generator
-    ) -> BackupValues:
-        """V is Q's mean over an antithetic pair of draws from π, in which the noise of Q's slope cancels."""
-        uniforms = uniform_like(probabilities[..., :1], rng)
-        draws = [sample_choices(probabilities, side) for side in (uniforms, _LAST_UNIFORM - uniforms)]
-        first, second = (self.q_taken(features, draw) for draw in draws)
+    def backup_values(self, features: th.Tensor, old: Any, choices: th.Tensor, rng: np.random.Generator) -> BackupValues:
+        first, second = (self.q_taken(features, draw) for draw in self._opposite_draws(old, rng))
         return BackupValues((first + second) / 2, self.q_taken(features[: len(choices)], choices), (first - second).abs() / 2)
 
-    def action_values(
-        self, features: th.Tensor, probabilities: th.Tensor, rng: np.random.Generator
-    ) -> tuple[th.Tensor, th.Tensor]:
-        """Each component's Q as a parabola, through Q's gradients at two opposite corners of the policy's spread.
 
-        For a quadratic Q this is, on average over the corners, the mean of Q over the other components. It takes two
-        passes however many components and bins there are.
-        """
-        mean = self._mean_action(probabilities)
-        variance = (probabilities * (self.positions - mean.unsqueeze(-1)) ** 2).sum(-1)
-        half_bin = (self.positions[:, 1] - self.positions[:, 0]) / 2  # so that a settled policy still sees its neighbours
-        reach = (variance + half_bin**2).sqrt() * th.where(uniform_like(mean, rng) < 0.5, 1.0, -1.0)
-        corners = th.stack([mean + reach, mean - reach]).clamp(-_HALF_RANGE, _HALF_RANGE)
+class GaussianCritic(JointCritic):
+    """It sees an action as the bounds clip it, and in units of the policy's extent."""
+
+    extent: th.Tensor
+    low: th.Tensor
+    high: th.Tensor
+
+    def _register_scaling(self, layout: Any) -> None:
+        self.register_buffer("extent", th.ones(layout.n_components))
+        self.register_buffer("low", layout.low.clone(), persistent=False)
+        self.register_buffer("high", layout.high.clone(), persistent=False)
+
+    @th.no_grad()
+    def follow(self, old: GaussianHead) -> None:
+        self.first_layer.weight[:, -len(self.extent) :] *= old.extent / self.extent
+        self.extent.copy_(old.extent)
+
+    def describe(self, old: Any, choices: th.Tensor) -> th.Tensor:
+        return choices.clamp(self.low, self.high) * (_HALF_RANGE / self.extent)
+
+    def state_values(self, features: th.Tensor, policy: Callable[[], GaussianHead]) -> th.Tensor:
+        """Q at the mean action, which needs no draw."""
+        return self._q(features, self.describe(None, policy().mu))
+
+    def _opposite_draws(self, old: GaussianHead, rng: np.random.Generator) -> list[th.Tensor]:
+        spread = old.sigma * normal_like(old.mu, rng)
+        return [old.mu + spread, old.mu - spread]
+
+    def action_values(self, features: th.Tensor, old: GaussianHead, rng: np.random.Generator) -> tuple[th.Tensor, th.Tensor]:
+        """Q's mean slope and curvature under π, without bias, from its gradients at two opposite draws."""
+        noise = normal_like(old.mu, rng)
         with th.enable_grad():
-            q_values = th.stack([self._q(features, corner) for corner in corners.requires_grad_()])
-            (gradients,) = th.autograd.grad(q_values.sum(), corners)
-        corners = corners.detach()
-        slope, curvature = gradients.mean(0), (gradients[0] - gradients[1]) / (corners[0] - corners[1])
-        offsets = self.positions - corners.mean(0).unsqueeze(-1)
-        return q_values.detach().mean(0), offsets * (slope.unsqueeze(-1) + offsets * curvature.unsqueeze(-1) / 2)
+            sides = th.stack([noise, -noise]).requires_grad_()
+            q_values = th.stack([self._q(features, self.describe(None, old.mu + old.sigma * side)) for side in sides])
+            ahead, behind = th.autograd.grad(q_values.sum(), sides)[0]
+        return q_values.detach().mean(0), th.stack([ahead + behind, (ahead - behind) * noise], -1) / 2
+
+
+class BinnedCritic(JointCritic):
+    """Each component's bins are spread evenly over its input."""
+
+    positions: th.Tensor
+
+    def _register_scaling(self, layout: Any) -> None:
+        spacing = 2 * _HALF_RANGE / (layout.real.sum(1, keepdim=True) - 1).clamp(min=1)
+        self.register_buffer("positions", th.arange(layout.width) * spacing - _HALF_RANGE, persistent=False)
+
+    def describe(self, old: Any, choices: th.Tensor) -> th.Tensor:
+        return self.positions.T.gather(0, choices)
+
+    def state_values(self, features: th.Tensor, policy: Callable[[], TableHead]) -> th.Tensor:
+        """Q at the mean action, which needs no draw."""
+        return self._q(features, (policy().probabilities * self.positions).sum(-1))
+
+    def _opposite_draws(self, old: TableHead, rng: np.random.Generator) -> list[th.Tensor]:
+        uniforms = uniform_like(old.probabilities[..., :1], rng)
+        return [sample_choices(old.probabilities, side) for side in (uniforms, _LAST_UNIFORM - uniforms)]
+
+    def action_values(self, features: th.Tensor, old: TableHead, rng: np.random.Generator) -> tuple[th.Tensor, th.Tensor]:
+        """Q at each bin of each component, with the other components drawn from π. It takes a pass for each."""
+        drawn, q_values = self._opposite_draws(old, rng)[0], th.zeros_like(old.scores)
+        for component, rank in old.layout.real.nonzero().tolist():
+            q_values[:, component, rank] = self.q_taken(features, drawn.index_fill(1, drawn.new_tensor([component]), rank))
+        return (q_values * old.probabilities).sum(-1).mean(1), q_values

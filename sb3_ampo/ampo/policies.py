@@ -1,44 +1,44 @@
 """The policy of AMPO and MDPO: a score network, and a Q-critic."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
-from sb3_ampo.ampo.critic import ADVANTAGE_GAIN as ADVANTAGE_GAIN
+from sb3_ampo.ampo import architecture as usual
+from sb3_ampo.ampo.architecture import CONVOLUTIONAL_EXTRACTORS, EXTRACTORS, FLAT_EXTRACTORS
 from sb3_ampo.ampo.critic import Critic, DuelingCritic
-from sb3_ampo.ampo.defaults import choose_defaults
-from sb3_ampo.ampo.joint_critic import JointCritic
+from sb3_ampo.ampo.joint_critic import BinnedCritic, GaussianCritic
 from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.arrays import numpy_twin
-from sb3_ampo.common.extractors import NATURE_CNN_MIN_SIDE, GridExtractor, ImageExtractor, is_large_image
+from sb3_ampo.common.architecture import Architecture
+from sb3_ampo.common.extractors import GridExtractor
 from sb3_ampo.common.options import optional_arguments
 from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import ProjectionPolicy
 from sb3_ampo.learning.fitting import in_chunks
-from sb3_ampo.learning.networks import ScaledMlp
-from sb3_ampo.migration import format_in_force
-from sb3_ampo.mirror_maps import MirrorMap
-from sb3_ampo.parsing import choice, flag, integer, refuse_unknown
+from sb3_ampo.learning.heads import policy_at
+from sb3_ampo.learning.heads.gaussian import FIRST_DEVIATION
+from sb3_ampo.learning.networks import ScaledMlp, absorb
+from sb3_ampo.mirror_maps import Entropy, MirrorMap, make_mirror_map
+from sb3_ampo.parsing import flag, refuse_unknown
 from sb3_ampo.spaces.components import Bins
-from sb3_ampo.spaces.encoders import encoded_space, make_encoder, update_encoder
+from sb3_ampo.spaces.encoders import Drift, adapt_encoder, encoded_space, make_encoder
 from sb3_ampo.spaces.observations import count
 from sb3_ampo.spaces.structure import flat_space
 
-CRITICS = {"dueling": DuelingCritic, "joint": JointCritic}
 _BIAS_SPREAD = 0.1
-_MIN_JOINT_BINS = 5
-_MAX_WIDTH = 16_384
-_FLAT_EXTRACTORS = (FlattenExtractor, CombinedExtractor)
-_FLAT_MODULES = (*_FLAT_EXTRACTORS, nn.Flatten, nn.ModuleDict)
-_CONVOLUTIONAL_EXTRACTORS = (NatureCNN, ImageExtractor, GridExtractor)
+_FLAT_MODULES = (*FLAT_EXTRACTORS, nn.Flatten, nn.ModuleDict)
+_FEATURE_METHODS = ("extract_features", "critic_features", "score_features")
 
 
 class AMPOPolicy(ProjectionPolicy):
@@ -50,12 +50,13 @@ class AMPOPolicy(ProjectionPolicy):
         None does so unless the extractor is the user's own, which then gets the inputs that PPO would give it.
         For Dict observations it may be a dict, such as ``{"ids": False}``
     :param share_features_extractor: if true, the critic trains the extractor and the scores are fitted on its output
+    :param architecture: a saved model's, in place of the one that the other arguments would give
     """
 
     value_moments: th.Tensor
+    mlp_extractor: Any
     convolutional = False
     run_length = 1  # the consecutive steps that a minibatch must keep together
-    state_shape: tuple[int, ...] = (0,)  # of the memory
 
     def __init__(
         self,
@@ -76,81 +77,88 @@ class AMPOPolicy(ProjectionPolicy):
         optimizer_class: type[th.optim.Optimizer] = Soap,
         optimizer_kwargs: dict[str, Any] | None = None,
         critic: str | None = None,
+        architecture: dict[str, Any] | None = None,
         **unknown: Any,
     ) -> None:
-        refuse_unknown("policy_kwargs", unknown, optional_arguments([AMPOPolicy]) - {"mirror_map", "n_bins"}, TypeError)
-        normalize_images = flag("normalize_images", normalize_images)
-        observation_space = flat_space(observation_space)
-        defaults = choose_defaults(observation_space, action_space, type(self), format_in_force())
-        extractor = features_extractor_class or self._default_extractor(observation_space, normalize_images)
-        usual_kwargs = {"layer_norm": layer_norm} if extractor is GridExtractor and format_in_force() >= 2 else {}
+        known = optional_arguments([AMPOPolicy]) - {"mirror_map", "n_bins", "architecture"}
+        refuse_unknown("policy_kwargs", unknown, known, TypeError)
+        if overrides(type(self), "_get_action_dist_from_latent"):
+            raise TypeError("_get_action_dist_from_latent has no counterpart here: override scores or scores_from instead")
+        observation_space, normalize_images = flat_space(observation_space), flag("normalize_images", normalize_images)
+        layer_norm, critic_kind = flag("layer_norm", layer_norm), critic
+        if architecture is None:
+            on_table = type(make_mirror_map(mirror_map)) is not Entropy or overrides(
+                type(self), "probabilities", "project", "choose"
+            )
+            chosen = usual.choose_head(action_space, n_bins, critic_kind, net_arch, on_table)
+            extractor = features_extractor_class or self._default_extractor(observation_space)
+            stock = extractor in EXTRACTORS.values() and not overrides(type(self), "make_features_extractor")
+            flat = stock and extractor in FLAT_EXTRACTORS and not self.recurrent
+            dense = (extractor in CONVOLUTIONAL_EXTRACTORS and not self.recurrent) or overrides(
+                type(self), "_build_mlp_extractor"
+            )
+            widths = (
+                usual.default_widths(observation_space, chosen, dense) if net_arch is None else usual.read_net_arch(net_arch)
+            )
+            chosen = replace(
+                chosen,
+                encoders=usual.choose_encoders(observation_space, normalize_observations, stock, flat, normalize_images),
+                extractor=None if features_extractor_class else extractor.__name__,
+                extractor_kwargs={"layer_norm": layer_norm} if extractor is GridExtractor else {},
+                score_widths=widths["pi"],
+                critic_widths=widths["vf"],
+            )
+        else:
+            chosen = Architecture(**architecture)
         super().__init__(
             observation_space,
             action_space,
             mirror_map,
             n_bins,
-            defaults.n_bins,
-            features_extractor_class=extractor,
-            features_extractor_kwargs=usual_kwargs | dict(features_extractor_kwargs or {}),
+            chosen,
+            features_extractor_class=features_extractor_class or EXTRACTORS[str(chosen.extractor)],
+            features_extractor_kwargs=chosen.extractor_kwargs | dict(features_extractor_kwargs or {}),
             normalize_images=normalize_images,
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,
         )
-        self.critic_kind = choice("critic", critic or self._default_critic(defaults.critic, net_arch), CRITICS)
-        if net_arch is None:
-            net_arch = {"pi": list(defaults.score_widths), "vf": list(defaults.critic_widths)}
-            if self.features_extractor_class in _CONVOLUTIONAL_EXTRACTORS and not self.recurrent:
-                # Those end in a dense layer. A joint critic needs more, in which the state and the action can meet.
-                net_arch = {"pi": [], "vf": net_arch["vf"] if self.critic_kind == "joint" else []}
-        self.net_arch = _read_net_arch(net_arch)
-        if self.critic_kind == "joint" and not (isinstance(action_space, spaces.Box) and self.layout.sizes.min() > 1):
-            raise ValueError(f"critic='joint' needs Box actions with two or more values each; got {action_space}")
-        self.activation_fn = activation_fn
-        self.ortho_init = flag("ortho_init", ortho_init)
-        self.layer_norm = flag("layer_norm", layer_norm)
+        self.net_arch = {"pi": chosen.score_widths, "vf": chosen.critic_widths}
+        self.activation_fn, self.ortho_init, self.layer_norm = activation_fn, flag("ortho_init", ortho_init), layer_norm
         self.share_features_extractor = flag("share_features_extractor", share_features_extractor)
-        self.normalize_observations = self._read_normalization(normalize_observations)
+        self.normalize_observations = normalize_observations
         self._build(lr_schedule)
 
-    @staticmethod
-    def _default_extractor(space: spaces.Space, normalize_images: bool) -> type[BaseFeaturesExtractor]:
-        return CombinedExtractor if isinstance(space, spaces.Dict) else FlattenExtractor
-
-    def _default_critic(self, preferred: str, net_arch: Any) -> str:
-        """A joint critic has no slope to read between few bins, and with no hidden layer it cannot see the state."""
-        linear = net_arch is not None and not _read_net_arch(net_arch)["vf"]
-        return "dueling" if linear or self.layout.sizes.min() < _MIN_JOINT_BINS else preferred
-
-    def _read_normalization(self, given: Any) -> bool | dict[str, bool]:
-        stock = self.features_extractor_class in (*_FLAT_EXTRACTORS, *_CONVOLUTIONAL_EXTRACTORS)
-        usual = (stock and not overrides(self, "make_features_extractor")) or self.defaults_format == 1
-        if not isinstance(given, dict):
-            return usual if given is None else flag("normalize_observations", given)
-        keys = getattr(self.observation_space, "spaces", {})
-        refuse_unknown("normalize_observations, which takes the observation's keys,", given, keys)
-        return {key: flag(f"normalize_observations[{key!r}]", given.get(key, usual)) for key in keys}
+    def _default_extractor(self, space: spaces.Space) -> type[BaseFeaturesExtractor]:
+        return usual.default_extractor(space, self.convolutional)
 
     def _build_features(self) -> int:
         """Build what comes before the two networks, and say how many features it gives."""
-        own = overrides(self, "make_features_extractor", "critic_features", "score_features")
-        flat = self.features_extractor_class in _FLAT_EXTRACTORS and not (own or self.recurrent)
-        self.encoder = make_encoder(self.observation_space, self.normalize_images, self.normalize_observations, flat)
+        self.encoder = make_encoder(self.observation_space, self.architecture.encoders)
         self.features_extractor = self.make_features_extractor()
         self.own_score_extractor = None if self.share_features_extractor else self.make_features_extractor()
         return int(self.features_extractor.features_dim)
 
+    def _build_mlp_extractor(self) -> None:
+        """As on PPO's policy, a subclass may set ``mlp_extractor`` here. Each network then reads its own side's output."""
+
     def _build(self, lr_schedule: Schedule) -> None:
-        n_features = self._build_features()
-        self.score_net = ScaledMlp(n_features, self.layout.n_scores, self.net_arch["pi"], self.activation_fn, layer_norm=False)
-        self.score_net.scale.fill_(self.score_unit)
-        self.critic: Critic = CRITICS[self.critic_kind](
-            n_features, self.layout, self.net_arch["vf"], self.activation_fn, self.layer_norm
+        self.features_dim, self.mlp_extractor, layout = self._build_features(), None, self.layout
+        self._build_mlp_extractor()
+        n_pi, n_vf = (getattr(self.mlp_extractor, f"latent_dim_{side}", self.features_dim) for side in ("pi", "vf"))
+        self.score_net = ScaledMlp(n_pi, layout.n_scores, self.net_arch["pi"], self.activation_fn, layer_norm=False)
+        if layout.continuous:
+            self.score_net.scale = th.ones(layout.n_scores)
+            self.score_net.offset[1::2] = math.log(FIRST_DEVIATION)
+        else:
+            self.score_net.scale.fill_(self.score_unit)
+        kind: Any = (
+            DuelingCritic if self.architecture.critic == "dueling" else GaussianCritic if layout.continuous else BinnedCritic
         )
+        self.critic: Critic = kind(n_vf, layout, self.net_arch["vf"], self.activation_fn, self.layer_norm)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
         if self.ortho_init:
-            for module in filter(
-                None, (self.features_extractor, self.own_score_extractor, self.score_net.hidden, self.critic.hidden)
-            ):
+            before = (self.features_extractor, self.own_score_extractor, self.mlp_extractor)
+            for module in filter(None, (*before, self.score_net.hidden, self.critic.hidden)):
                 module.apply(_initialise)
         settings = self.optimizer_kwargs
         if self.optimizer_class in (th.optim.Adam, th.optim.AdamW) and "foreach" not in settings:
@@ -171,50 +179,102 @@ class AMPOPolicy(ProjectionPolicy):
     def features_are_fixed(self) -> bool:
         """Whether features are a plain function of the observation, which one pass can compute for a whole fit."""
         extractors = filter(None, (self.features_extractor, self.own_score_extractor))
-        flat = all(type(extractor) in _FLAT_EXTRACTORS and not list(extractor.parameters()) for extractor in extractors)
-        return flat and not overrides(self, "critic_features", "score_features")
+        flat = all(type(extractor) in FLAT_EXTRACTORS and not list(extractor.parameters()) for extractor in extractors)
+        return flat and not overrides(self, *_FEATURE_METHODS)
 
     @property
     def scores_read_critic_features(self) -> bool:
         """Whether ``scores(obs)`` is ``scores_from(critic_features(obs))``."""
         return (self.share_features_extractor or self.features_are_fixed) and not overrides(self, "scores", "score_features")
 
+    @property
+    def scores_are_stock(self) -> bool:
+        """Whether the scores are ``score_net``'s outputs on the critic's features."""
+        return self.scores_read_critic_features and self.mlp_extractor is None and not overrides(self, "scores_from")
+
+    def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor | None = None) -> Any:
+        """As on PPO's policy: the features, or with an extractor for each network the scores' and the critic's."""
+        encoded = self.encoder(obs)
+        if features_extractor is None and self.own_score_extractor is not None:
+            return self.own_score_extractor(encoded), self.features_extractor(encoded)
+        return (self.features_extractor if features_extractor is None else features_extractor)(encoded)
+
+    def _features_of(self, side: int, obs: PyTorchObs) -> th.Tensor:
+        """One of the pair that ``extract_features`` gives, without the cost of the other."""
+        if self.own_score_extractor is None:
+            return self.extract_features(obs)
+        if overrides(self, "extract_features"):
+            return self.extract_features(obs)[side]
+        return self.extract_features(obs, (self.own_score_extractor, self.features_extractor)[side])
+
     def critic_features(self, obs: PyTorchObs) -> th.Tensor:
-        return self.features_extractor(self.encoder(obs))
+        return self._features_of(1, obs)
 
     def score_features(self, obs: PyTorchObs) -> th.Tensor:
-        return self.critic_features(obs) if self.own_score_extractor is None else self.own_score_extractor(self.encoder(obs))
+        return self.critic_features(obs) if self.own_score_extractor is None else self._features_of(0, obs)
+
+    def critic_inputs(self, features: th.Tensor) -> th.Tensor:
+        return features if self.mlp_extractor is None else self.mlp_extractor.forward_critic(features)
 
     def scores_from(self, features: th.Tensor) -> th.Tensor:
-        return self.score_net.outputs(features).reshape(-1, *self.layout.table_shape)
+        inputs = features if self.mlp_extractor is None else self.mlp_extractor.forward_actor(features)
+        return self.score_net.outputs(inputs).reshape(-1, *self.layout.table_shape)
 
     def scores(self, obs: PyTorchObs) -> th.Tensor:
         return self.scores_from(self.score_features(obs))
 
-    def critic_from(self, features: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """V, and the A of Q = V + Σᵢ (Aᵢ(aᵢ) − πᵢ·Aᵢ), which has the shape of the scores."""
-        probabilities = self.project(self.scores_from(features))
-        return self.critic.action_values(features, probabilities.detach(), self.rng)
-
     def predict_values(self, obs: PyTorchObs) -> th.Tensor:
-        return self.critic.state_values(self.critic_features(obs), lambda: self.probabilities(obs).detach()).unsqueeze(-1)
+        inputs = self.critic_inputs(self.critic_features(obs))
+        return self.critic.state_values(inputs, lambda: policy_at(self, self.scores(obs).detach())).unsqueeze(-1)
 
-    def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor | None = None) -> Any:
-        """As on PPO's policy: the features, or with an extractor for each network the scores' and the critic's."""
-        if features_extractor is not None:
-            return features_extractor(self.encoder(obs))
-        return (
-            self.critic_features(obs)
-            if self.share_features_extractor
-            else (self.score_features(obs), self.critic_features(obs))
-        )
+    @contextmanager
+    def in_training(self) -> Iterator[None]:
+        self.set_training_mode(True)
+        yield
+        self.set_training_mode(False)
 
     def over_all(self, function: Callable[[Any], th.Tensor], *batches: Any) -> th.Tensor:
         """A function of observations on every row of these batches, without gradients."""
         return th.cat([in_chunks(function, batch) for batch in batches if count(batch)])
 
+    @th.no_grad()
     def update_statistics(self, obs: PyTorchObs) -> None:
-        update_encoder(self.encoder, obs)
+        """Add a batch to the inputs' statistics, and keep both networks' outputs as they were.
+
+        The layers that read the inputs absorb the change. Where those are not known, the statistics stay as they were
+        when the networks began to learn.
+        """
+        if self.score_net.is_blank and self.critic.is_blank:
+            adapt_encoder(self.encoder, obs)
+        elif self._passes_inputs_on(obs) and (drifts := adapt_encoder(self.encoder, obs)):
+            drift = self._feature_drift(drifts)
+            for weight, bias in self._input_layers():
+                absorb(weight, bias, drift)
+
+    def _passes_inputs_on(self, obs: PyTorchObs) -> bool:
+        """Whether the first features are the encoder's outputs, laid side by side."""
+        if self.mlp_extractor is not None or type(self.features_extractor) not in FLAT_EXTRACTORS:
+            return False
+        if not overrides(self, *_FEATURE_METHODS):
+            return True
+        stock = self.features_extractor(self.encoder(obs))
+        return all(th.equal(features, stock) for features in (self.critic_features(obs), self.score_features(obs)))
+
+    def _feature_drift(self, drifts: dict[str, Drift]) -> Drift:
+        if not isinstance(extractor := self.features_extractor, CombinedExtractor):
+            return drifts[""]
+        space: Any = encoded_space(self.observation_space, self.encoder)
+        sizes = {
+            key: getattr(part, "features_dim", 0) or get_flattened_obs_dim(space[key])
+            for key, part in extractor.extractors.items()
+        }
+        still = {
+            key: Drift(th.ones(size, device=self.device), th.zeros(size, device=self.device)) for key, size in sizes.items()
+        }
+        return Drift(*map(th.cat, zip(*(still | drifts).values(), strict=True)))
+
+    def _input_layers(self) -> list[tuple[th.Tensor, th.Tensor]]:
+        return [(network.first_layer.weight, network.first_layer.bias) for network in (self.score_net, self.critic)]
 
     def cloning_parameters(self) -> tuple[list[th.Tensor], float]:
         # A convolutional extractor does not stand the rate that small perceptrons need.
@@ -229,7 +289,7 @@ class AMPOPolicy(ProjectionPolicy):
     def _numpy_features(self) -> Callable[[Any], np.ndarray] | None:
         """The encoder and the extractor in NumPy, if they only flatten, and nobody has changed them."""
         extractor = self.features_extractor
-        flat = type(extractor) in _FLAT_EXTRACTORS and all(type(m) in _FLAT_MODULES for m in extractor.modules())
+        flat = type(extractor) in FLAT_EXTRACTORS and all(type(m) in _FLAT_MODULES for m in extractor.modules())
         if not (flat and is_stock(extractor) and is_stock(self.encoder) and self.device.type == "cpu"):
             return None
         encode = numpy_twin(self.encoder).forward
@@ -238,12 +298,12 @@ class AMPOPolicy(ProjectionPolicy):
         return lambda obs: encode(obs).reshape(len(obs), -1)
 
     def _numpy_scores(self) -> Callable[[np.ndarray], np.ndarray] | None:
-        plain = not overrides(self, "scores", "scores_from") and is_stock(self.score_net) and self.device.type == "cpu"
+        plain = self.scores_are_stock and is_stock(self.score_net) and self.device.type == "cpu"
         network, shape = self.score_net.to_numpy() if plain else None, (-1, *self.layout.table_shape)
         return None if network is None else lambda features: network(features).reshape(shape)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in optional_arguments([AMPOPolicy])} | {"critic": self.critic_kind}
+        own = {name: getattr(self, name) for name in optional_arguments([AMPOPolicy]) - {"critic"}}
         return own | super()._get_constructor_parameters()
 
 
@@ -252,22 +312,11 @@ class CnnPolicy(AMPOPolicy):
 
     convolutional = True
 
-    @staticmethod
-    def _default_extractor(space: spaces.Space, normalize_images: bool) -> type[BaseFeaturesExtractor]:
-        shape = space.shape or ()
-        if is_image_space(space) and min(shape[1:]) >= NATURE_CNN_MIN_SIDE:
-            return NatureCNN
-        large = is_large_image(shape)
-        if format_in_force() == 1:
-            return NatureCNN if large and not normalize_images else GridExtractor
-        return ImageExtractor if large else GridExtractor
-
 
 class MultiInputPolicy(AMPOPolicy):
     """For Dict observations."""
 
-    @staticmethod
-    def _default_extractor(space: spaces.Space, normalize_images: bool) -> type[BaseFeaturesExtractor]:
+    def _default_extractor(self, space: spaces.Space) -> type[BaseFeaturesExtractor]:
         if not isinstance(space, spaces.Dict):
             raise ValueError(f"MultiInputPolicy needs a Dict observation space; got {space}. Use MlpPolicy or CnnPolicy")
         return CombinedExtractor
@@ -282,15 +331,3 @@ def _initialise(module: nn.Module) -> None:
         nn.init.orthogonal_(module.weight, math.sqrt(2))
         if module.bias is not None:
             nn.init.normal_(module.bias, std=_BIAS_SPREAD)
-
-
-def _read_net_arch(net_arch: Any) -> dict[str, list[int]]:
-    if isinstance(net_arch, list | tuple):
-        net_arch = net_arch[0] if net_arch and isinstance(net_arch[0], dict) else {"pi": net_arch, "vf": net_arch}
-    if not isinstance(net_arch, dict) or not all(isinstance(widths, list | tuple) for widths in net_arch.values()):
-        raise ValueError(f"net_arch must be a list of widths, or a dict of them under 'pi' and 'vf'; got {net_arch!r}")
-    refuse_unknown("net_arch", net_arch, ("pi", "vf"))
-    return {
-        part: [integer("A width in net_arch", width, high=_MAX_WIDTH) for width in net_arch.get(part, [])]
-        for part in ("pi", "vf")
-    }

@@ -13,7 +13,7 @@ from torch import nn
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MultiInputPolicy
 from sb3_ampo.arrays import Array, namespace
 from sb3_ampo.common.overrides import is_stock, overrides
-from sb3_ampo.common.policies import Observation
+from sb3_ampo.common.policies import AnyDistribution, Observation
 from sb3_ampo.learning.fitting import in_chunks
 from sb3_ampo.learning.memory import POSITION, STATE, find_runs, has_memory, with_memory, without_memory
 from sb3_ampo.parsing import integer
@@ -66,7 +66,7 @@ class MlpLstmPolicy(AMPOPolicy):
 
     def advance(self, obs: PyTorchObs, states: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """One step for each row: its features, and the next states."""
-        inputs = self.features_extractor(self.encoder(obs))
+        inputs = self.extract_features(obs)
         outputs, pair = self.lstm(inputs[None], _as_pair(states))
         # While torch 2.8 exports an LSTM, it gives the states an extra axis.
         following = th.stack(pair).reshape(2, self.n_lstm_layers, -1, self.lstm_hidden_size)
@@ -92,10 +92,17 @@ class MlpLstmPolicy(AMPOPolicy):
     def update_statistics(self, obs: Any) -> None:
         super().update_statistics(without_memory(obs))
 
+    def _passes_inputs_on(self, obs: PyTorchObs) -> bool:
+        return not overrides(self, "extract_features", "advance") and super()._passes_inputs_on(obs)
+
+    def _input_layers(self) -> list[tuple[th.Tensor, th.Tensor]]:
+        input_weight, _, input_bias, _ = self.lstm.all_weights[0]
+        return [*super()._input_layers(), (input_weight, input_bias)]  # type: ignore[list-item]
+
     def stepper(self) -> Callable[[Any, np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Scores and next states, from observations and states, in NumPy."""
         extract, network = self._numpy_features(), self._numpy_scores()
-        if extract is None or network is None or overrides(self, "advance") or not is_stock(self.lstm):
+        if extract is None or network is None or overrides(self, "advance", "extract_features") or not is_stock(self.lstm):
 
             @th.no_grad()
             def step_in_torch(obs: Any, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -127,8 +134,8 @@ class MlpLstmPolicy(AMPOPolicy):
         last = self._last_predicted_state
         if state is None and episode_start is not None and last is not None and last[0].shape[1] == np.size(episode_start):
             state = last
-        probabilities, following, batched = self._step_for_user(observation, state, episode_start, action_masks)
-        actions = self._for_user(self.layout.to_env(self._choose(probabilities, deterministic)), batched)
+        distribution, following, batched = self._step_for_user(observation, state, episode_start, action_masks)
+        actions = self._for_user(distribution.get_actions(deterministic), batched)
         self._last_predicted_state = tuple(part.cpu().numpy() for part in _as_pair(following))
         return actions, self._last_predicted_state
 
@@ -139,16 +146,16 @@ class MlpLstmPolicy(AMPOPolicy):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
     ) -> np.ndarray:
-        probabilities, _, batched = self._step_for_user(observation, state, episode_start, action_masks)
-        return self._flat_for_user(probabilities, batched)
+        distribution, _, batched = self._step_for_user(observation, state, episode_start, action_masks)
+        return self._flat_for_user(distribution.probabilities, batched)
 
     @th.no_grad()
     def _step_for_user(
         self, observation: Observation, state: Any, episode_start: Any, action_masks: Any
-    ) -> tuple[th.Tensor, th.Tensor, bool]:
+    ) -> tuple[AnyDistribution, th.Tensor, bool]:
         obs, batched = self._read_observation(observation, action_masks)
         features, following = self.advance(obs, self.remember(obs, state, episode_start)[STATE])
-        return self.project(self.scores_from(features), self._read_masks(action_masks, obs)), following, batched
+        return self.distribution_from(self.scores_from(features), self._read_masks(action_masks, obs)), following, batched
 
     def remember(self, obs: PyTorchObs, state: Any = None, episode_start: Any = None) -> dict[str, Any]:
         """Observations with their state, as ``forward``, ``get_distribution`` and the like take them."""

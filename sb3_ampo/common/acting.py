@@ -1,5 +1,6 @@
 """Choosing actions during a rollout."""
 
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch as th
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ampo.arrays import numpy_twin
+from sb3_ampo.common.distribution import draw_gaussian
 from sb3_ampo.common.overrides import has_hooks, overrides
 from sb3_ampo.common.policies import ProjectionPolicy
 from sb3_ampo.mirror_maps import Entropy
@@ -26,20 +28,23 @@ class Actor:
         self.policy, self.uniform_first_action = policy, uniform_first_action
         self.layout = layout = numpy_twin(policy.layout)
         self.score = policy.scorer()
-        self.solve = policy.mirror_map.numpy_solver()
-        self.padding = layout.real if layout.padded else None
         self.shape = (n_envs, *layout.table_shape)
-        # The largest of scores plus Gumbel noise is a draw from the softmax, with no projection to compute.
-        self.gumbel = type(policy.mirror_map) is Entropy and layout.width <= 64
-        size = (n_steps, *self.shape[:2], self.shape[2] if self.gumbel or layout.packed else 1)
-        draw: Any = rng.gumbel if self.gumbel else rng.random
-        self.noise = chain.from_iterable(draw(size=size) for _ in count())
+        if layout.continuous:
+            draw: Any = partial(rng.standard_normal, dtype=np.float32)
+            self._sample, size = self._sample_gaussian, self.shape[:2]
+        else:
+            self.solve, self.padding = policy.mirror_map.numpy_solver(), layout.real if layout.padded else None
+            # The largest of scores plus Gumbel noise is a draw from the softmax, with no projection to compute.
+            self.gumbel = type(policy.mirror_map) is Entropy and layout.width <= 64
+            draw = rng.gumbel if self.gumbel else rng.random
+            self._sample, size = self._sample_table, (*self.shape[:2], self.shape[2] if self.gumbel or layout.packed else 1)
+        self.noise = chain.from_iterable(draw(size=(n_steps, *size)) for _ in count())
 
     def recall(self, state: np.ndarray | None) -> None:
         """Go on from where the last rollout ended."""
 
     def act(self, observations: Any, legal: np.ndarray | None, episode_starts: Any) -> tuple[np.ndarray, Any]:
-        """Choice indices, (n_envs, n_components), and the actions for the env."""
+        """Choices, (n_envs, n_components), and the actions for the env."""
         scores = self._scores(observations, episode_starts)
         if self.uniform_first_action:
             scores[episode_starts] = 0.0
@@ -49,7 +54,10 @@ class Actor:
     def _scores(self, observations: Any, episode_starts: Any) -> np.ndarray:
         return self.score(observations)
 
-    def _sample(self, scores: np.ndarray, legal: Any) -> np.ndarray:
+    def _sample_gaussian(self, scores: np.ndarray, legal: Any) -> np.ndarray:
+        return draw_gaussian(scores, next(self.noise))
+
+    def _sample_table(self, scores: np.ndarray, legal: Any) -> np.ndarray:
         legal = self.padding if legal is None else legal
         if legal is not None:
             scores = np.where(legal, scores, -np.inf)

@@ -17,9 +17,11 @@ from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.spaces.actions import ActionLayout
 from sb3_ampo.spaces.observations import bytes_per_observation, check_observations, leaf_spaces, map_leaves, take
 
+MIN_STEPS_PER_ENV = 16  # of a default rollout
 MAX_BUFFER_BYTES = 16 * 2**30
 # An update holds about this many bytes for each score of each step: probabilities, targets, weights and so on.
 _BYTES_PER_SCORE = 48
+_MAX_SCORE_BYTES = 2 * 2**30
 
 
 def bytes_per_step(observation_space: spaces.Space, layout: ActionLayout, stored: bool = False) -> int:
@@ -28,9 +30,9 @@ def bytes_per_step(observation_space: spaces.Space, layout: ActionLayout, stored
     return bytes_per_observation(observation_space) + actions + 32
 
 
-def check_memory(cause: str, n_bytes: int) -> None:
-    if n_bytes > MAX_BUFFER_BYTES:
-        raise ValueError(f"{cause} needs {n_bytes / 2**30:,.0f} GiB; the limit is {MAX_BUFFER_BYTES // 2**30} GiB")
+def check_memory(cause: str, n_bytes: int, limit: int = MAX_BUFFER_BYTES) -> None:
+    if n_bytes > limit:
+        raise ValueError(f"{cause} needs {n_bytes / 2**30:,.1f} GiB; the limit is {limit // 2**30} GiB")
 
 
 class _Estimate:
@@ -49,7 +51,7 @@ class _Estimate:
 class MirrorRolloutBuffer(RolloutBuffer):
     """SB3's rollout buffer for any observation space, with masks and the observations that time limits cut off.
 
-    Arrays are (n_steps, n_envs, ...). ``actions`` holds choice indices. ``rewards`` holds no bootstrapped value.
+    Arrays are (n_steps, n_envs, ...). ``actions`` holds the layout's choices. ``rewards`` holds no bootstrapped value.
     ``values``, ``log_probs``, ``returns`` and ``advantages`` are there once the rollout has ended.
     """
 
@@ -74,6 +76,8 @@ class MirrorRolloutBuffer(RolloutBuffer):
         check_memory(
             f"n_steps={buffer_size:,} with {n_envs} envs", buffer_size * n_envs * bytes_per_step(observation_space, layout)
         )
+        cause = f"An update of {layout.n_scores:,} action scores at n_steps={buffer_size:,} with {n_envs} envs"
+        check_memory(cause, buffer_size * n_envs * _BYTES_PER_SCORE * layout.n_scores, _MAX_SCORE_BYTES)
         self.buffer_size, self.n_envs, self.layout = buffer_size, n_envs, layout
         self.observation_space, self.action_space = observation_space, action_space
         self.device, self.gae_lambda, self.gamma = get_device(device), gae_lambda, gamma
@@ -87,7 +91,7 @@ class MirrorRolloutBuffer(RolloutBuffer):
         self.observations = map_leaves(
             lambda leaf: np.zeros(shape + leaf.shape, leaf.dtype), leaf_spaces(self.observation_space)
         )
-        self.actions = np.zeros((*shape, self.layout.n_components), dtype=np.int64)
+        self.actions = np.zeros((*shape, self.layout.n_components), np.float32 if self.layout.continuous else np.int64)
         self.legal: np.ndarray | None = None
         self.memory: np.ndarray | None = None
         self.rewards, self.episode_starts = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
@@ -150,11 +154,10 @@ class MirrorRolloutBuffer(RolloutBuffer):
         last_obs: Any,
         last_dones: np.ndarray,
         estimator: Callable[[Transitions], Estimates] | None,
-        steps_before: int = 0,
     ) -> None:
         """End the rollout. ``estimator`` runs if the estimates are read before the update."""
         self._last_obs, self._last_dones = map_leaves(np.array, last_obs), last_dones.copy()
-        self._estimator, self._steps_before = estimator, steps_before
+        self._estimator = estimator
         steps = np.arange(self.buffer_size)[:, None]
         self._step_counts = steps - np.maximum.accumulate(np.where(self.episode_starts > 0, steps, -self.episode_steps))
         self.episode_steps = self._step_counts[-1] + 1
@@ -163,10 +166,6 @@ class MirrorRolloutBuffer(RolloutBuffer):
     def compute_returns_and_advantage(self, last_values: Any = None, dones: Any = None) -> None:
         """Renew the estimates from ``rewards``. The buffer knows the last observations, so it needs neither argument."""
         self._estimated_rewards, self._as_computed = self.rewards.copy(), None
-
-    def transitions(self, last_obs: Any, last_dones: np.ndarray) -> Transitions:
-        self.close(last_obs, last_dones, None)
-        return self.rollout()
 
     def rollout(self) -> Transitions:
         """The closed rollout as it now stands, checked for NaN and infinity. Row ``env * n_steps + step``, as in SB3."""
@@ -177,7 +176,7 @@ class MirrorRolloutBuffer(RolloutBuffer):
             terminated[step, env_index] = False
         transitions = Transitions(
             observations=map_leaves(self.to_rows, self.observations),
-            choices=self.to_rows(self.actions + self._first_choice),
+            choices=self.to_rows(self.actions + self._first_choice if self.layout.packed else self.actions),
             legal=None if self.legal is None else self.to_rows(self.legal),
             rewards=self.to_rows(self.rewards),
             terminated=self.to_rows(terminated),
@@ -193,7 +192,7 @@ class MirrorRolloutBuffer(RolloutBuffer):
         if self.memory is None:
             return transitions
         before, after = (self.to_rows(self.memory[:, :, side]) for side in (0, 1))
-        return attach_memory(transitions, before, after, self._steps_before)
+        return attach_memory(transitions, before, after)
 
     def _final_observations(self) -> Any:
         """Those at time limits and those at the rollout's end, in the order of their rows."""

@@ -68,7 +68,7 @@ class Collector:
             self._read_infos(model, infos, dones, store)
             n_steps += 1
 
-        store.close(new_obs, model._last_episode_starts, model._estimate, model._steps_learned)
+        store.close(new_obs, model._last_episode_starts, model._estimate)
         callback.update_locals(locals() | {"self": model})
         callback.on_rollout_end()
         return True

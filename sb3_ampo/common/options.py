@@ -2,32 +2,39 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
-from sb3_ampo.parsing import refuse_unknown
+import numpy as np
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from sb3_ampo.common.buffers import MirrorRolloutBuffer
+from sb3_ampo.parsing import number, refuse_unknown
+from sb3_ampo.schedules import Divergence, ScheduleLike, is_builtin, make_schedule
 
 Value = TypeVar("Value")
 
-_GRID_EXPLORATION = "Box actions are explored on a grid; see n_bins"
+_OWN_EXPLORATION = "an entropy floor and curiosity set how Box actions are explored"
 PPO_ONLY = {
     "clip_range": "step_size, such as step_size='divergence:0.03', limits how far an update moves the policy",
     "target_kl": "use step_size='divergence:x'",
     "clip_range_vf": "the critic normalises its own targets, so there is nothing to clip",
-    "vf_coef": "the critic has a fit of its own, so there is no loss to weigh; learning_rate and n_epochs control it",
-    "use_sde": _GRID_EXPLORATION,
-    "sde_sample_freq": _GRID_EXPLORATION,
+    "vf_coef": "the critic has a fit of its own, so there is no loss to weigh; learning_rate and replay_ratio control it",
+    "use_sde": _OWN_EXPLORATION,
+    "sde_sample_freq": _OWN_EXPLORATION,
 }
+SB3_ARGUMENTS = inspect.signature(OnPolicyAlgorithm).parameters.keys() - {"policy", "env", "_init_setup_model"}
 # The values at which PPO itself leaves these features off.
 _SWITCHED_OFF = {"target_kl": None, "clip_range_vf": None, "use_sde": False, "sde_sample_freq": -1}
 
 
 class Option(Generic[Value]):
-    """An attribute of a model. Its value stays in the model's ``__dict__``, which is what SB3 saves.
+    """An attribute of a model. The model's ``__dict__`` shows the value in force, which is where trackers look.
 
     :param check: takes the name and a value, and returns the clean value or raises
     :param optional: whether None passes unchecked
     :param default: takes the model, and gives what None reads as
-    :param on_change: takes the model, after a value is assigned to one that is set up
+    :param apply: takes a model that is set up, and a value that is being assigned to it. It may refuse
     :param fixed: whether the weights depend on it, so that it cannot change once they exist
     """
 
@@ -37,11 +44,11 @@ class Option(Generic[Value]):
         *,
         optional: bool = False,
         default: Callable[[Any], Value] | None = None,
-        on_change: Callable[[Any], object] | None = None,
+        apply: Callable[[Any, Any], object] | None = None,
         fixed: bool = False,
     ) -> None:
         self.check, self.optional, self.default = check, optional or default is not None, default
-        self.on_change, self.fixed = on_change, fixed
+        self.apply, self.fixed = apply, fixed
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -56,13 +63,15 @@ class Option(Generic[Value]):
         value, built = self.clean(value), hasattr(model, "policy")
         if built and self.fixed and value != self.given(model):
             raise ValueError(f"{self.name} cannot change, since the weights were made for it: build a new model")
-        vars(model)[self.name] = value
-        if built and self.on_change is not None:
-            self.on_change(model)
+        if built and self.apply is not None:
+            self.apply(model, value)
+        given_options(model)[self.name] = value
+        if built:
+            publish_options(model)
 
     def given(self, model: Any) -> Any:
         """The value as the user gave it, so None where the default holds."""
-        return vars(model).get(self.name)
+        return given_options(model).get(self.name)
 
     def clean(self, value: Any) -> Any:
         return None if value is None and self.optional else self.check(self.name, value)
@@ -79,22 +88,26 @@ class PpoOption(Option[Any]):
     def __get__(self, model: Any, owner: type | None = None) -> Any:
         if model is not None and self.name not in vars(model):
             raise AttributeError(_no_such_option(type(model), self.name))
-        return super().__get__(model, owner)
+        return self if model is None else vars(model)[self.name]
 
 
+@cache
 def options_of(agent: type) -> list[Option[Any]]:
     return [option for _, option in inspect.getmembers(agent, lambda member: type(member) is Option)]
 
 
-def is_given(model: Any, name: str) -> bool:
-    """Whether the user chose this option, or left it to its default."""
-    return getattr(type(model), name).given(model) is not None
+def given_options(model: Any) -> dict[str, Any]:
+    """The options as the user gave them. Until the model is set up they lie in its ``__dict__``, where ``load`` writes too."""
+    return vars(model).get("_given", vars(model))
 
 
 def clean_options(model: Any) -> None:
     """Check every option again: SB3's ``load`` writes past the checks."""
-    for option in options_of(type(model)):
-        vars(model)[option.name] = option.clean(option.given(model))
+    model._given = {option.name: option.clean(option.given(model)) for option in options_of(type(model))}
+
+
+def publish_options(model: Any) -> None:
+    vars(model).update({option.name: option.__get__(model) for option in options_of(type(model))})
 
 
 def is_switched_off(name: str, value: Any) -> bool:
@@ -108,7 +121,7 @@ def refuse_unknown_arguments(agent: type, arguments: dict[str, Any]) -> None:
         if name in PPO_ONLY:
             raise TypeError(_no_such_option(agent, name))
     # The constructors that users call end in **unknown or **kwargs. SB3's own take more than we accept.
-    ours = [base for base in agent.__mro__ if hasattr(base, "default_divergence")]
+    ours = [base for base in agent.__mro__ if hasattr(base, "algorithm_name")]
     refuse_unknown(agent.__name__, names, optional_arguments(ours), TypeError)
 
 
@@ -119,3 +132,30 @@ def optional_arguments(classes: Iterable[type]) -> set[str]:
 
 def _no_such_option(agent: type, name: str) -> str:
     return f"{agent.__name__} has no {name}, which is PPO's: {PPO_ONLY[name]}"
+
+
+share = partial(number, high=1)
+
+
+def check_schedule(name: str, spec: ScheduleLike) -> ScheduleLike:
+    """A built-in schedule is kept as its string, which outlives any change to our classes."""
+    if isinstance(make_schedule(spec, name), Divergence) and name != "step_size":
+        raise ValueError(f"{name} cannot be set from a divergence; step_size can")
+    return str(spec) if is_builtin(spec) else spec
+
+
+def check_bins(name: str, n_bins: Any) -> Any:
+    """As plain data. The layout checks the counts against the space."""
+    return n_bins if np.ndim(n_bins) == 0 else np.ravel(n_bins).tolist()
+
+
+def check_dict(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be a dict; got {value!r}")
+    return value
+
+
+def check_buffer_class(name: str, buffer_class: Any) -> type[MirrorRolloutBuffer]:
+    if not (isinstance(buffer_class, type) and issubclass(buffer_class, MirrorRolloutBuffer)):
+        raise ValueError(f"{name} must be a subclass of sb3_ampo.common.buffers.MirrorRolloutBuffer")
+    return buffer_class

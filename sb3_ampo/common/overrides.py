@@ -7,8 +7,9 @@ _OURS = ("sb3_ampo.", "stable_baselines3.", "torch.nn.modules.", "torch.optim.")
 
 
 def overrides(module: object, *methods: str) -> bool:
-    """Whether a subclass, or the object itself, replaces one of these attributes."""
-    foreign = [vars(module), *(vars(cls) for cls in type(module).__mro__ if not cls.__module__.startswith(_OURS))]
+    """Whether a subclass, or the object itself, replaces one of these attributes. ``module`` may be the class."""
+    own, ancestors = ([], module.__mro__) if isinstance(module, type) else ([vars(module)], type(module).__mro__)
+    foreign = [*own, *(vars(cls) for cls in ancestors if not cls.__module__.startswith(_OURS))]
     return any(name in namespace for namespace in foreign for name in methods)
 
 

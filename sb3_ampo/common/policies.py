@@ -3,6 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -14,20 +15,22 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import get_device, obs_as_tensor
 
 from sb3_ampo.arrays import numpy_twin
-from sb3_ampo.common.distribution import ProjectedDistribution
-from sb3_ampo.common.distribution import log_probability as log_probability
+from sb3_ampo.common.architecture import Architecture
+from sb3_ampo.common.distribution import GaussianDistribution, ProjectedDistribution
 from sb3_ampo.common.overrides import overrides
 from sb3_ampo.learning.randomness import make_generator, uniform_like
-from sb3_ampo.migration import building_as, format_in_force
-from sb3_ampo.mirror_maps import MirrorMap, make_mirror_map
+from sb3_ampo.migration import FORMAT_VERSION, upgrade_policy
+from sb3_ampo.mirror_maps import Entropy, MirrorMap, make_mirror_map
 from sb3_ampo.mirror_maps.base import BuiltinMirrorMap
-from sb3_ampo.spaces.actions import ActionLayout, as_columns, sample_choices
-from sb3_ampo.spaces.components import DEFAULT_BINS, Bins
+from sb3_ampo.spaces.actions import as_columns, sample_choices
+from sb3_ampo.spaces.box import BoxLayout
+from sb3_ampo.spaces.components import Bins
 from sb3_ampo.spaces.masks import MASK_KEY, holds_masks, legal_in_observation
 from sb3_ampo.spaces.observations import check_observations, count, leaf_spaces
 from sb3_ampo.spaces.structure import by_path, flat_space
 
 Observation: TypeAlias = Any  # an array, or a dict or tuple in the form of the env's space
+AnyDistribution: TypeAlias = ProjectedDistribution | GaussianDistribution
 
 
 class ProjectionPolicy(BasePolicy):
@@ -35,6 +38,7 @@ class ProjectionPolicy(BasePolicy):
 
     trained_with_masks: th.Tensor
     recurrent = False
+    state_shape: tuple[int, ...] = (0,)  # of the memory
 
     def __init__(
         self,
@@ -42,19 +46,26 @@ class ProjectionPolicy(BasePolicy):
         action_space: spaces.Space,
         mirror_map: str | MirrorMap,
         n_bins: Bins,
-        default_bins: int = DEFAULT_BINS,
+        architecture: Architecture,
         **kwargs: Any,
     ) -> None:
         observation_space = flat_space(observation_space)
         leaf_spaces(observation_space)
         super().__init__(observation_space, action_space, **kwargs)
-        self.mirror_map = make_mirror_map(mirror_map)
-        self.n_bins = n_bins
-        self.layout = ActionLayout(action_space, n_bins, default_bins)
-        self.defaults_format = format_in_force()
-        self.reads_observation_masks = self.defaults_format >= 2 and holds_masks(observation_space, self.layout)
+        self.n_bins, self.architecture, self.layout = n_bins, architecture, architecture.layout(action_space)
+        self.use_map(mirror_map)
+        self.reads_observation_masks = holds_masks(observation_space, self.layout)
         self.register_buffer("trained_with_masks", th.tensor(False), persistent=False)
         self._warned_of_missing_masks = False
+
+    def use_map(self, spec: str | MirrorMap) -> None:
+        mirror_map = make_mirror_map(spec)
+        if self.layout.continuous and type(mirror_map) is not Entropy:
+            raise ValueError(
+                f"mirror_map={spec!r} needs bins, and this model has entropy's Gaussian head: build a model with that map, "
+                "or with n_bins"
+            )
+        self.mirror_map = mirror_map
 
     @property
     def score_unit(self) -> float:
@@ -74,8 +85,7 @@ class ProjectionPolicy(BasePolicy):
         return state
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any) -> None:
-        in_format_1 = state_dict.pop(f"{prefix}trained_with_masks", self.trained_with_masks)
-        self.trained_with_masks.fill_(bool(local_metadata.get("trained_with_masks", in_format_1)))
+        self.trained_with_masks.fill_(bool(local_metadata.get("trained_with_masks", self.trained_with_masks)))
         self.reads_observation_masks = local_metadata.get("observation_masks", self.reads_observation_masks)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
@@ -108,19 +118,26 @@ class ProjectionPolicy(BasePolicy):
         return self.layout.each(self.mirror_map.project, scores, self.legal_or_padding(legal))
 
     def probabilities(self, obs: PyTorchObs, legal: th.Tensor | None = None) -> th.Tensor:
-        """In the shape of the scores, which ``legal`` has too."""
-        return self.project(self.scores(obs), legal)
+        """A table of the layout's choices, as ``legal`` is."""
+        return self.distribution_from(self.scores(obs), legal).probabilities
 
     def forward(
         self, obs: PyTorchObs, deterministic: bool = False, action_masks: Any = None
     ) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """Actions, values and log-probabilities, as SB3's actor-critic policies give them."""
-        probabilities = self.get_distribution(obs, action_masks).probabilities
-        choices = self._choose(probabilities, deterministic)
-        return self.layout.to_env(choices), self.predict_values(obs), log_probability(probabilities, choices)
+        actions, log_probs = self.get_distribution(obs, action_masks).act(deterministic)
+        return actions, self.predict_values(obs), log_probs
 
-    def get_distribution(self, obs: PyTorchObs, action_masks: Any = None) -> ProjectedDistribution:
-        return ProjectedDistribution(self.layout, self.probabilities(obs, self._read_masks(action_masks, obs)), self._choose)
+    def get_distribution(self, obs: PyTorchObs, action_masks: Any = None) -> AnyDistribution:
+        legal = self._read_masks(action_masks, obs)
+        if self.layout.continuous:
+            return self.distribution_from(self.scores(obs))
+        return ProjectedDistribution(self.layout, self.probabilities(obs, legal), self._choose)
+
+    def distribution_from(self, scores: th.Tensor, legal: th.Tensor | None = None) -> AnyDistribution:
+        if isinstance(self.layout, BoxLayout):
+            return GaussianDistribution(self.layout, scores, self.rng)
+        return ProjectedDistribution(self.layout, self.project(scores, legal), self._choose)
 
     def evaluate_actions(
         self, obs: PyTorchObs, actions: Any, action_masks: Any = None
@@ -233,18 +250,19 @@ class ProjectionPolicy(BasePolicy):
                 if self.reads_observation_masks
                 else None
             )
+        if self.layout.continuous:
+            raise ValueError("action_masks need bins, and this model has a Gaussian head: build it with n_bins")
         return th.as_tensor(numpy_twin(self.layout).read_masks(action_masks, count(obs)), device=self.device)
 
     def save(self, path: str) -> None:
         content = {"state_dict": self.state_dict(), "data": self._get_constructor_parameters()}
-        th.save(content | {"defaults_format": self.defaults_format}, path)
+        th.save(content | {"format_version": FORMAT_VERSION}, path)
 
     @classmethod
     def load(cls, path: str, device: th.device | str = "auto") -> Any:
-        """As SB3's, but the policy is rebuilt under the defaults that it was made with."""
-        saved = th.load(path, map_location="cpu", weights_only=False)
-        with building_as(saved.get("defaults_format", 1)):
-            policy = cls(**saved["data"])
+        """As SB3's, but the policy is rebuilt with the architecture that it was saved with."""
+        saved = upgrade_policy(cls, th.load(path, map_location="cpu", weights_only=False), path)
+        policy = cls(**saved["data"])
         policy.load_state_dict(saved["state_dict"])
         return policy.to(get_device(device))
 
@@ -255,4 +273,5 @@ class ProjectionPolicy(BasePolicy):
             "lr_schedule": self._dummy_schedule,
             "mirror_map": self.mirror_map.spec if isinstance(self.mirror_map, BuiltinMirrorMap) else self.mirror_map,
             "n_bins": self.n_bins,
+            "architecture": asdict(self.architecture),
         }

@@ -50,8 +50,5 @@ class RunningMoments(nn.Module):
         limit = _OUTLIER_DEVIATIONS * th.where(usual > 0, usual, 1.0)
         return batch.clamp(middle - limit, middle + limit)
 
-    def centre(self, observations: Array) -> Array:
-        return cast(observations, "float32").reshape(-1, *self.shape) - self.mean
-
     def standardise(self, observations: Array) -> Array:
-        return self.centre(observations) * self.gain
+        return (cast(observations, "float32").reshape(-1, *self.shape) - self.mean) * self.gain

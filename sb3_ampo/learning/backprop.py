@@ -12,7 +12,6 @@ from sb3_ampo.learning.networks import ScaledMlp
 Error = Callable[..., tuple[th.Tensor, th.Tensor]]
 """From a network's outputs and a minibatch's other columns, to a loss and its gradient in those outputs."""
 
-_aten = th.ops.aten
 # A layer gives its outputs, and a function that takes their gradient, fills in its weights' and returns its inputs'.
 _Pass = tuple[th.Tensor, Callable[[th.Tensor], Any]]
 _Layer = Callable[[th.Tensor], _Pass]
@@ -39,7 +38,9 @@ def _layer_norm(layer: Any) -> _Layer:
         outputs, *moments = th.native_layer_norm(inputs, shape, weight, bias, layer.eps)
 
         def backward(gradient: th.Tensor) -> th.Tensor:
-            gradients = _aten.native_layer_norm_backward.default(gradient, inputs, shape, *moments, weight, bias, [True] * 3)
+            gradients = th.ops.aten.native_layer_norm_backward.default(
+                gradient, inputs, shape, *moments, weight, bias, [True] * 3
+            )
             weight.grad.copy_(gradients[1])
             bias.grad.copy_(gradients[2])
             return gradients[0]
@@ -51,12 +52,12 @@ def _layer_norm(layer: Any) -> _Layer:
 
 def _relu(inputs: th.Tensor) -> _Pass:
     outputs = inputs.relu_()
-    return outputs, lambda gradient: _aten.threshold_backward.default(gradient, outputs, 0)
+    return outputs, lambda gradient: th.ops.aten.threshold_backward.default(gradient, outputs, 0)
 
 
 def _tanh(inputs: th.Tensor) -> _Pass:
     outputs = inputs.tanh_()
-    return outputs, lambda gradient: _aten.tanh_backward.default(gradient, outputs)
+    return outputs, lambda gradient: th.ops.aten.tanh_backward.default(gradient, outputs)
 
 
 _WEIGHTED: dict[type, Callable[[Any], _Layer]] = {nn.Linear: _linear, nn.LayerNorm: _layer_norm}

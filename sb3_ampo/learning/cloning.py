@@ -5,24 +5,16 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_ampo.common.policies import ProjectionPolicy
-from sb3_ampo.learning.table import PolicyTable
+from sb3_ampo.learning.heads import policy_at
 from sb3_ampo.spaces.observations import count, take
 
 _BATCH_SIZE = 256
-# A little of the uniform policy is cloned too, so that the critic gets to see the other actions.
-_SMOOTHING = 0.02
 # After cloning, the policy stands still for this many steps, and then its steps grow to full size over this many more.
 _HOLD_STEPS, _RAMP_STEPS = 5_000, 30_000
 
 
-def clone(
-    policy: ProjectionPolicy, obs: Any, choices: th.Tensor, legal: th.Tensor | None, n_steps: int, rng: np.random.Generator
-) -> None:
-    """Minimise the map's Fenchel-Young loss, whose gradient in the scores is π less the demonstrated choice.
-
-    Under ``entropy`` that is the cross-entropy. Unlike the likelihood, it still pulls on an action of probability 0.
-    """
+def clone(policy: Any, obs: Any, choices: th.Tensor, legal: th.Tensor | None, n_steps: int, rng: np.random.Generator) -> None:
+    """Fit the policy to demonstrated choices, by the head's own loss."""
     weights, rate = policy.cloning_parameters()
     optimizer, frozen = th.optim.Adam(weights, rate), [weight for weight in weights if not weight.requires_grad]
     schedule = th.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, n_steps)
@@ -32,10 +24,9 @@ def clone(
         for _ in range(n_steps):
             rows = th.as_tensor(rng.integers(count(obs), size=_BATCH_SIZE), device=choices.device)
             scores = policy.scores(take(obs, rows))
-            table = PolicyTable.of(policy, scores, None if legal is None else legal[rows], scores[:, 0, 0])
-            errors = table.probabilities - table.taken(choices[rows]).lerp(table.uniform(), _SMOOTHING)
+            present = policy_at(policy, scores.detach(), None if legal is None else legal[rows])
             optimizer.zero_grad()
-            (scores * errors).sum((1, 2)).mean().backward()
+            (scores * present.cloning_gradient(choices[rows])).sum((1, 2)).mean().backward()
             optimizer.step()
             schedule.step()
     finally:

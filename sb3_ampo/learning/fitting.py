@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.common.overrides import watches_steps
-from sb3_ampo.learning.backprop import Backprop, Error
+from sb3_ampo.learning.backprop import Backprop, Error, can_backprop
 from sb3_ampo.learning.networks import ScaledMlp
 from sb3_ampo.learning.randomness import permutation
 from sb3_ampo.spaces.observations import count, n_entries, take
@@ -54,7 +53,9 @@ class Fitter:
         return self._descend(differentiate, self.optimizer.step, minibatches)
 
     def regress(self, network: ScaledMlp, error: Error, *columns: th.Tensor) -> float:
-        """A quicker ``fit``, for a network that ``can_backprop``. The first column is its inputs."""
+        """``fit`` for a network whose inputs are the first column. It goes without autograd where that changes nothing."""
+        if not can_backprop(network):
+            return self.fit(lambda inputs, *rest: error(network(inputs), *rest)[0], *columns)
         self._clear_gradients()
         differentiate, optimizer = partial(Backprop(network), error), self.optimizer
         minibatches = (
@@ -62,7 +63,7 @@ class Fitter:
             for order, ends in self._passes(columns[-1])
             for minibatch in zip(*(take(column, order).tensor_split(ends) for column in columns), strict=True)
         )
-        prepared = optimizer.prepare() if isinstance(optimizer, Soap) and not watches_steps(optimizer) else None
+        prepared = optimizer.prepare() if hasattr(optimizer, "prepare") and not watches_steps(optimizer) else None
         # Another optimizer may make its state in a step, and tensors from inference mode could not be changed outside it.
         with th.inference_mode() if prepared else th.no_grad():
             return self._descend(differentiate, prepared or optimizer.step, minibatches)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -32,21 +32,23 @@ def blaming_huge_observations(observations: Any) -> Iterator[None]:
 def rollback_on_failure(model: Any) -> Iterator[None]:
     """Restore the model if the block raises, Ctrl-C included, or leaves a weight non-finite.
 
-    That covers the weights and statistics, the optimizer, the model's counters, its replay, its generator and the log.
+    That covers all that the model saves through torch, its counters, its generator and the log.
     """
-    policy, optimizer = model.policy, getattr(model.policy, "optimizer", None)
+    parts = [attrgetter(name)(model) for name in model._get_torch_save_params()[0]]
+    optimizers = [part for part in parts if isinstance(part, th.optim.Optimizer)]
     logger = getattr(model, "_logger", None)  # there is none before the first `learn`
-    mappings = [vars(model), *([] if logger is None else [logger.name_to_value, logger.name_to_excluded])]
-    optimizer_state = [] if optimizer is None else list(optimizer.state.values())
-    if optimizer is not None:
-        mappings += [optimizer.state, *optimizer_state, *optimizer.param_groups]
-    weights = [tensor.data for tensor in (*policy.parameters(), *policy.buffers())]
-    tensors = weights + [value for state in optimizer_state for value in state.values() if isinstance(value, th.Tensor)]
+    states = [state for optimizer in optimizers for state in optimizer.state.values()]
+    mappings = [vars(model), *states, *([] if logger is None else [logger.name_to_value, logger.name_to_excluded])]
+    mappings += [mapping for optimizer in optimizers for mapping in (optimizer.state, *optimizer.param_groups)]
+    weights = [w.data for part in parts if isinstance(part, th.nn.Module) for w in (*part.parameters(), *part.buffers())]
+    tensors = weights + [value for state in states for value in state.values() if isinstance(value, th.Tensor)]
     entries, backups = [dict(mapping) for mapping in mappings], [tensor.clone() for tensor in tensors]
-    replay, generator = copy(model.replay), model.rng.bit_generator.state
+    generator = model.rng.bit_generator.state
     try:
         yield
-        if not th.stack([weight.sum(dtype=th.float64) for weight in weights if weight.is_floating_point()]).isfinite().all():
+        # A sum is the quickest test. Infinite bounds are among the buffers that no state holds.
+        learned = [w for part in parts if isinstance(part, th.nn.Module) for w in part.state_dict().values()]
+        if not all(weight.sum(dtype=th.float64).isfinite() for weight in learned if weight.is_floating_point()):
             raise ValueError(NON_FINITE_UPDATE)
     except BaseException:
         for tensor, backup in zip(tensors, backups, strict=True):
@@ -54,6 +56,6 @@ def rollback_on_failure(model: Any) -> Iterator[None]:
         for mapping, earlier in zip(mappings, entries, strict=True):
             mapping.clear()
             mapping.update(earlier)
-        model.replay, model.rng.bit_generator.state = replay, generator
-        policy.set_training_mode(False)
+        model.rng.bit_generator.state = generator
+        model.policy.set_training_mode(False)
         raise

@@ -1,8 +1,8 @@
 """How a recurrent policy's state travels with experience.
 
-Each row is wrapped with the state that the agent had on reaching it, and with a position. Rows with consecutive
-positions are consecutive steps of one episode. So any selection of rows, in any order, can be unrolled: each run of
-consecutive rows starts from its stored state.
+Each row is wrapped with the state that the agent had on reaching it, and in an update with a position too. Rows with
+consecutive positions are consecutive steps of one episode. So any selection of rows, in any order, can be unrolled: each
+run of consecutive rows starts from its stored state.
 """
 
 from dataclasses import replace
@@ -24,23 +24,24 @@ def without_memory(observations: Any) -> Any:
     return observations[OBSERVATION] if has_memory(observations) else observations
 
 
-def with_memory(observations: Any, states: th.Tensor, positions: th.Tensor | None = None) -> dict[str, Any]:
-    """Without ``positions``, no row follows another."""
-    return {OBSERVATION: observations, STATE: states} | ({} if positions is None else {POSITION: positions})
+def with_memory(observations: Any, states: th.Tensor) -> dict[str, Any]:
+    return {OBSERVATION: observations, STATE: states}
 
 
-def attach_memory(rollout: Transitions, before: th.Tensor, after: th.Tensor, steps_before: int) -> Transitions:
-    """:param before: the state on reaching each row, and ``after`` on leaving it
-    :param steps_before: the steps of all earlier rollouts, whose positions these must not meet
-    """
+def attach_memory(rollout: Transitions, before: th.Tensor, after: th.Tensor) -> Transitions:
+    """:param before: the state on reaching each row, and ``after`` on leaving it"""
+    finals = with_memory(rollout.final_observations, after[rollout.cut_short])
+    return replace(rollout, observations=with_memory(rollout.observations, before), final_observations=finals)
+
+
+def in_sequence(transitions: Transitions) -> Transitions:
+    """With positions, if the rows have states. Without them, no row follows another."""
+    if not has_memory(transitions.observations):
+        return transitions
     # A position is skipped where a row does not follow the last. That row's final observation takes it.
-    positions = 4 * steps_before + (1 + 2 * (~rollout.continues).roll(1)).cumsum(0)
-    cut_short = rollout.cut_short
-    return replace(
-        rollout,
-        observations=with_memory(rollout.observations, before, positions),
-        final_observations=with_memory(rollout.final_observations, after[cut_short], positions[cut_short] + 1),
-    )
+    positions = (1 + 2 * (~transitions.continues).roll(1)).cumsum(0)
+    finals = transitions.final_observations | {POSITION: positions[transitions.cut_short] + 1}
+    return replace(transitions, observations=transitions.observations | {POSITION: positions}, final_observations=finals)
 
 
 def find_runs(positions: th.Tensor, longest: int) -> tuple[th.Tensor, th.Tensor]:

@@ -9,6 +9,8 @@ import torch as th
 from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 
+from sb3_ampo.spaces.encoders import Drift
+
 _NUMPY_ACTIVATIONS: dict[type[nn.Module], Callable[[np.ndarray], np.ndarray]] = {
     nn.Tanh: np.tanh,
     nn.ReLU: partial(np.maximum, np.float32(0)),
@@ -16,7 +18,10 @@ _NUMPY_ACTIVATIONS: dict[type[nn.Module], Callable[[np.ndarray], np.ndarray]] = 
 
 
 class ScaledMlp(nn.Module):
-    """A perceptron whose outputs are ``scale * forward(x) + offset``, so that it learns numbers near 1 in any unit."""
+    """A perceptron whose outputs are ``scale * forward(x) + offset``, so that it learns numbers near 1 in any unit.
+
+    ``scale`` is one number, or one for each output.
+    """
 
     scale: th.Tensor
     offset: th.Tensor
@@ -42,13 +47,22 @@ class ScaledMlp(nn.Module):
         return self(features) * self.scale + self.offset
 
     @th.no_grad()
-    def rescale(self, scale: float, offset: th.Tensor, preserve: bool = True) -> None:
+    def rescale(self, scale: th.Tensor | float, offset: th.Tensor, preserve: bool = True) -> None:
         """Change the unit and keep the outputs, as PopArt does (van Hasselt et al., 2016)."""
         if preserve:
-            self.head.weight *= self.scale / scale
+            self.head.weight *= (self.scale / scale).reshape(-1, 1)
             self.head.bias.copy_((self.head.bias * self.scale + (self.offset - offset)) / scale)
-        self.scale.fill_(scale)
+        self.scale.copy_(th.as_tensor(scale))
         self.offset.copy_(offset)
+
+    @property
+    def first_layer(self) -> Any:
+        return self.hidden[0] if len(self.hidden) else self.head
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the outputs do not depend on the inputs yet."""
+        return not self.head.weight.any()
 
     def to_numpy(self) -> Callable[[np.ndarray], np.ndarray] | None:
         """``outputs`` without torch's cost per call, or None for a layer that NumPy lacks. It shares the weights' memory."""
@@ -67,6 +81,14 @@ class ScaledMlp(nn.Module):
             return (features.dot(head_weight) + head_bias) * scale + offset
 
         return outputs
+
+
+@th.no_grad()
+def absorb(weight: th.Tensor, bias: th.Tensor, drift: Drift) -> None:
+    """Keep a linear layer's outputs as they were, after its first inputs have drifted."""
+    columns = weight[:, : len(drift.ratio)]
+    bias += columns @ drift.shift
+    columns *= drift.ratio
 
 
 def _view(tensor: th.Tensor) -> np.ndarray:

@@ -10,10 +10,17 @@ def make_generator(seed: int | None) -> np.random.Generator:
 
 
 def uniform_like(tensor: th.Tensor, rng: np.random.Generator) -> th.Tensor:
-    """Draws from [0, 1). A traced graph draws its own, since ours would be frozen into it."""
-    if th.jit.is_tracing() or th.compiler.is_compiling():
-        return th.rand_like(tensor)
-    return th.as_tensor(rng.random(tensor.shape, np.float32)).to(tensor)
+    """Draws from [0, 1)."""
+    return th.rand_like(tensor) if _is_traced() else th.as_tensor(rng.random(tensor.shape, np.float32)).to(tensor)
+
+
+def normal_like(tensor: th.Tensor, rng: np.random.Generator) -> th.Tensor:
+    return th.randn_like(tensor) if _is_traced() else th.as_tensor(rng.standard_normal(tensor.shape, np.float32)).to(tensor)
+
+
+def _is_traced() -> bool:
+    """A traced graph must draw its own numbers, since ours would be frozen into it."""
+    return th.jit.is_tracing() or th.compiler.is_compiling()
 
 
 def permutation(n: int, rng: np.random.Generator, device: th.device, run_length: int = 1) -> th.Tensor:

@@ -1,49 +1,167 @@
-"""Recent experience, kept for the critic and for the states of the regression."""
+"""Earlier experience, kept for the critic and for the states of the regression."""
 
 from typing import Any
 
 import numpy as np
 import torch as th
 
+from sb3_ampo.learning.memory import STATE, has_memory
 from sb3_ampo.learning.transitions import Transitions
+from sb3_ampo.spaces.observations import count, map_leaves, take
+
+STRETCH = 64  # the consecutive steps that are drawn together
+_COMPARED_ROWS, _NEIGHBOURS = 384, 8
 
 
 class Replay:
-    """Stretches of experience, oldest first. The list is replaced and never edited, so a shallow copy is a snapshot."""
+    """A ring of slots, oldest first. The observation after a step lies in the next slot, unless the episode terminated.
 
-    def __init__(self, stretches: list[Transitions] | None = None) -> None:
-        self.stretches = stretches or []
+    Where no step follows, at a time limit or a rollout's end, that slot holds nothing else and is not ``is_step``.
+    """
 
-    def size(self) -> int:
-        return sum(map(len, self.stretches))
+    def __init__(self) -> None:
+        self.reset()
 
     def reset(self) -> None:
-        self.stretches = []
+        self.columns: dict[str, Any] = {}
+        self.first = self.n_slots = self.n_steps = 0
+        self.horizon = 0.0  # how many of the newest slots are drawn from
 
-    def draw(self, latest: Transitions, n_rows: int, rng: np.random.Generator) -> Transitions:
-        """``latest``, followed by earlier stretches drawn without replacement, up to ``n_rows`` in all."""
-        if self.stretches and (self.stretches[-1].legal is None) != (latest.legal is None):
-            self.reset()  # masking was switched on or off
-        drawn, room = [latest], n_rows - len(latest)
-        for index in rng.permutation(len(self.stretches)):
-            room -= len(self.stretches[index])
-            if room < 0:
-                break
-            drawn.append(self.stretches[index])
-        return Transitions.join(drawn)
+    def size(self) -> int:
+        return self.n_steps
 
-    def add(self, rollout: Transitions, capacity: int, stretch_length: int | None = None) -> None:
-        """Keep a rollout, whole or in stretches of about that length, and the newest others that fit in ``capacity`` steps."""
-        n_pieces = max(len(rollout) // (stretch_length or len(rollout)), 1)
-        ends = [index * len(rollout) // n_pieces for index in range(n_pieces + 1)]
-        stretches = self.stretches + ([rollout] if n_pieces == 1 else list(map(rollout.piece, ends[:-1], ends[1:])))
-        n_kept = int((np.cumsum([len(stretch) for stretch in reversed(stretches)]) <= capacity).sum())
-        self.stretches = stretches[len(stretches) - n_kept :]
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        observations = self.columns.get("observations")
+        return tuple(observations[STATE].shape[1:]) if has_memory(observations) else (0,)  # type: ignore[index]
 
-    def to_arrays(self) -> list[dict[str, Any]]:
+    def add(self, rollout: Transitions, capacity: int) -> None:
+        """Keep a rollout, and the newest other steps that fit in ``capacity``."""
+        if capacity == 0 or not self._fits(rollout):
+            self.reset()
+        if capacity == 0:
+            return
+        slots = _as_slots(rollout)
+        self._drop_oldest(min(self.n_steps + len(rollout) - capacity, self.n_steps))
+        self._append(slots)
+        self._drop_oldest(self.n_steps - capacity)
+        self.horizon = min(self.horizon + count(slots), self.n_slots)
+
+    def forget(self, share: float) -> None:
+        """Draw no longer from this oldest share of the rows."""
+        self.horizon *= 1 - share
+
+    def draw(self, latest: Transitions, n_rows: int, rng: np.random.Generator, recency: float = 0.0) -> Transitions:
+        """``latest``, followed by about ``n_rows`` earlier steps."""
+        if not (n_rows > 0 and self.horizon >= 1 and self._fits(latest)):
+            return latest
+        return Transitions.join([latest, self.sample(n_rows, rng, recency)])
+
+    def sample(self, n_rows: int, rng: np.random.Generator, recency: float = 0.0) -> Transitions:
+        """About so many steps, in stretches, or all that there are.
+
+        :param recency: a stretch's age, as a share of the oldest's, is a uniform draw to the power of 1 plus this
+        """
+        horizon = int(self.horizon)
+        if n_rows >= horizon * self.n_steps / self.n_slots:
+            return self._read(np.arange(self.n_slots - horizon, self.n_slots)[None])
+        # One draw from each equal share, so that the batch covers the ages evenly.
+        length = min(STRETCH, n_rows)
+        n_stretches = round(n_rows / length)
+        shares = ((np.arange(n_stretches) + rng.random(n_stretches)) / n_stretches) ** (1 + recency)
+        starts = self.n_slots - length - (shares * (horizon - length + 1)).astype(int)
+        return self._read(starts[:, None] + np.arange(length))
+
+    def everything(self) -> Transitions:
+        return self._read(np.arange(self.n_slots)[None])
+
+    def _read(self, stretches: np.ndarray) -> Transitions:
+        """The steps among these slots, (stretches, length), which are counted from the oldest."""
+        ends = np.zeros(stretches.shape, bool)
+        ends[:, -1] = True
+        places = self._places(stretches.ravel())
+        is_step = self.columns["is_step"][places]
+        places, rows = places[is_step], take(self.columns, places[is_step])
+        rows["continues"] &= ~th.as_tensor(ends.ravel(), device=places.device)[is_step]
+        following = (places[~rows["continues"] & ~rows["terminated"]] + 1) % count(self.columns)
+        del rows["is_step"]
+        return Transitions(**{"legal": None} | rows, final_observations=take(self.columns["observations"], following))
+
+    def _places(self, slots: np.ndarray) -> th.Tensor:
+        return th.as_tensor((self.first + slots) % count(self.columns), device=self.columns["is_step"].device)
+
+    def _fits(self, rollout: Transitions) -> bool:
+        """False once masking has been switched on or off."""
+        return not self.n_slots or ("legal" in self.columns) == (rollout.legal is not None)
+
+    def _drop_oldest(self, n_steps: int) -> None:
+        if n_steps > 0:
+            # No two slots in a row lack a step.
+            counted = self.columns["is_step"][self._places(np.arange(min(2 * n_steps + 1, self.n_slots)))].cumsum(0)
+            n_dropped = int((counted <= n_steps).sum())
+            self.first, self.n_slots, self.n_steps = self.first + n_dropped, self.n_slots - n_dropped, self.n_steps - n_steps
+
+    def _append(self, slots: dict[str, Any]) -> None:
+        needed = self.n_slots + count(slots)
+        if not self.columns or needed > count(self.columns):
+            kept = self._in_order() if self.columns else take(slots, slice(0))
+            # Memory that has not been written to is not taken.
+            self.columns = map_leaves(lambda old, new: _enlarged(old, new, needed + needed // 2), kept, slots)
+            self.first = 0
+        places = self._places(np.arange(self.n_slots, needed))
+        self.columns = map_leaves(lambda column, new: _written(column, places, new), self.columns, slots)
+        self.n_slots, self.n_steps = needed, self.n_steps + int(slots["is_step"].sum())
+
+    def _in_order(self) -> dict[str, Any]:
+        return take(self.columns, self._places(np.arange(self.n_slots)))
+
+    def to_arrays(self) -> dict[str, Any]:
         """As plain NumPy data, which loads on any device."""
-        return [vars(stretch.map(lambda column: column.cpu().numpy())) for stretch in self.stretches]
+        steps = vars(self.everything().map(lambda column: column.cpu().numpy())) if self.n_steps else None
+        return {"steps": steps, "horizon": self.horizon}
 
     @classmethod
-    def from_arrays(cls, stretches: list[dict[str, Any]], device: th.device) -> "Replay":
-        return cls([Transitions(**columns).map(lambda column: th.as_tensor(column, device=device)) for columns in stretches])
+    def from_arrays(cls, content: dict[str, Any], device: th.device) -> "Replay":
+        replay = cls()
+        if content["steps"] is not None:
+            steps = Transitions(**content["steps"]).map(lambda column: th.as_tensor(column, device=device))
+            replay.add(steps, len(steps))
+            replay.horizon = min(content["horizon"], replay.horizon)
+        return replay
+
+
+def _as_slots(rollout: Transitions) -> dict[str, Any]:
+    rows = th.arange(len(rollout), device=rollout.rewards.device).repeat_interleave(1 + rollout.cut_short)
+    is_step = rows.diff(prepend=rows[:1] - 1) > 0
+    columns = {name: column for name, column in vars(rollout).items() if column is not None and name != "final_observations"}
+    slots = take(columns, rows)
+    map_leaves(lambda leaf, final: leaf.__setitem__(~is_step, final), slots["observations"], rollout.final_observations)
+    return slots | {"is_step": is_step}
+
+
+def _enlarged(column: th.Tensor, like: th.Tensor, n_slots: int) -> th.Tensor:
+    larger = column.new_empty((n_slots, *like.shape[1:]))
+    larger[: len(column)] = column
+    return larger
+
+
+def _written(column: th.Tensor, places: th.Tensor, new: th.Tensor) -> th.Tensor:
+    """A wrapper may hand out floats where bytes were stored, so the column takes the type that holds both."""
+    column = column.to(th.promote_types(column.dtype, new.dtype))
+    return column.index_copy_(0, places, new.to(column.dtype))
+
+
+def contradiction(keys: th.Tensor, errors: th.Tensor, n_latest: int) -> float:
+    """From 0 to 1: how far the critic's errors on replayed rows are the opposite of its errors on the nearest new rows.
+
+    A critic that is fitted to two versions of a task errs in opposite ways on them. Noise and new ground show no such pattern.
+
+    :param keys: each row's state and action, (rows, n), with the latest rollout's first
+    """
+    if len(keys) < n_latest + _NEIGHBOURS or n_latest < _NEIGHBOURS:
+        return 0.0
+    new = th.linspace(0, n_latest - 1, min(n_latest, _COMPARED_ROWS), device=keys.device).long()
+    old = th.linspace(n_latest, len(keys) - 1, min(len(keys) - n_latest, _COMPARED_ROWS), device=keys.device).long()
+    nearest = th.cdist(keys[old], keys[new]).topk(_NEIGHBOURS, largest=False, sorted=False).indices
+    expected, found = errors[new][nearest].double().mean(1), errors[old].double()
+    return (-(expected @ found) / (expected.norm() * found.norm())).nan_to_num(0).clamp(0, 1).item()

@@ -1,18 +1,15 @@
 """How far an update moves the policy: the step size, and the movement that resulted."""
 
 import math
-from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import torch as th
 from stable_baselines3.common.logger import Logger
+from torch import nn
 
-from sb3_ampo.common.policies import ProjectionPolicy
-from sb3_ampo.descent import step_for_divergence
+from sb3_ampo.learning.cloning import trust_in_critic
 from sb3_ampo.learning.guard import NON_FINITE_UPDATE
-from sb3_ampo.learning.table import PolicyTable
-from sb3_ampo.mirror_maps import Entropy
-from sb3_ampo.mirror_maps.base import centre
+from sb3_ampo.learning.heads import Head
 from sb3_ampo.schedules import Divergence, StepSchedule
 
 # The divergence moved is noisy, so the correction follows it slowly and within limits.
@@ -20,64 +17,82 @@ _CORRECTION_RATE = 0.25
 _MAX_CORRECTION = 4.0
 
 
-@dataclass(frozen=True)
-class Step:
+class Request(NamedTuple):
+    """What a schedule asks of one update."""
+
+    amount: float  # η, or else the divergence that it is to be solved for
+    is_divergence: bool
+
+
+class Step(NamedTuple):
     size: float  # η
     wanted: float = 0.0  # the divergence that it was solved for, if any
     capped: bool = False
 
 
-@dataclass(frozen=True)
-class Stepper:
-    """One update's step control. For a divergence, η is a second-order estimate times a correction from earlier updates."""
+class StepControl(nn.Module):
+    """The run's clocks, and its step sizes. For a divergence, η is a second-order estimate times a learned correction."""
 
-    policy: ProjectionPolicy
-    schedule: StepSchedule
-    amount: float  # what the schedule gives now: η, or the divergence wanted of it
-    correction: float
+    iterations: th.Tensor
+    steps_learned: th.Tensor  # unlike `num_timesteps`, `learn` never resets it
+    cloned_at: th.Tensor  # the steps learned from when `pretrain` last ran, or else negative
+    correction: th.Tensor
 
-    def choose(self, old: PolicyTable, q_values: th.Tensor, spread: float, reach: float = 1.0) -> Step:
+    def __init__(self) -> None:
+        super().__init__()
+        for name, start in {"iterations": 0, "steps_learned": 0, "cloned_at": -1, "correction": 1}.items():
+            self.register_buffer(name, th.tensor(start, dtype=th.float64))
+
+    @property
+    def n_iterations(self) -> int:
+        return int(self.iterations)
+
+    @property
+    def n_learned(self) -> int:
+        return int(self.steps_learned)
+
+    @property
+    def trust(self) -> float:
+        """The share of a full step that an update takes."""
+        return 1.0 if self.cloned_at < 0 else trust_in_critic(self.n_learned - int(self.cloned_at))
+
+    def advance(self, n_steps: int) -> None:
+        self.iterations += 1
+        self.steps_learned += n_steps
+
+    def note_cloning(self) -> None:
+        self.cloned_at.copy_(self.steps_learned)
+
+    def request(self, schedule: StepSchedule, progress_remaining: float) -> Request:
+        return Request(self.trust * schedule(progress_remaining, self.n_iterations), isinstance(schedule, Divergence))
+
+    def choose(self, request: Request, old: Head, q_values: th.Tensor, spread: float, reach: float = 1.0) -> Step:
         """η_t.
 
         :param spread: the typical size of an advantage in ``q_values``
         :param reach: by how many score units a solved step may move an action with that advantage
         """
-        step = Step(self.amount)
-        if isinstance(self.schedule, Divergence):
-            mirror_map, centred = self.policy.mirror_map, partial(old.layout.each, centre)
-            estimate = step_for_divergence(mirror_map, old.probabilities, q_values, old.state_weights, self.amount, centred)
-            size, cap = self.correction * estimate, reach * self.policy.score_unit / spread if spread > 0 else 0.0
-            step = Step(min(size, cap), self.amount, size > cap)
+        step = Step(request.amount)
+        if request.is_divergence and request.amount > 0:
+            size = self.correction.item() * old.step_for(q_values, request.amount)
+            # States with one legal action shrink the spread, which would loosen the cap at all the others.
+            cap = reach * math.sqrt(old.share_with_a_choice()) * old.score_unit() / spread if spread > 0 else 0.0
+            step = Step(min(size, cap), request.amount, size > cap)
         if not (q_values.isfinite().all() and math.isfinite(step.size)):
             raise ValueError(NON_FINITE_UPDATE)
         return step
 
-    def review(self, logger: Logger, step: Step, old: PolicyTable, new_scores: th.Tensor) -> float:
-        """Log what the step did, and return the correction for the next one."""
-        moved = log_movement(logger, self.policy, old, new_scores)
-        if not math.isfinite(moved):
+    def review(self, logger: Logger, step: Step, old: Head, new_scores: th.Tensor) -> None:
+        """Log what the step did, and correct the next one by it."""
+        movement = old.movement(new_scores)
+        if not math.isfinite(movement["divergence"]):
             raise ValueError(NON_FINITE_UPDATE)
-        logger.record("train/step_size", step.size)
-        return self.next_correction(step, moved)
+        wanted = {"divergence_wanted": step.wanted} if step.wanted else {}
+        for name, value in (movement | wanted | {"entropy_loss": -movement["entropy"], "step_size": step.size}).items():
+            logger.record(f"train/{name}", value)
+        self.correct(step, movement["divergence"])
 
-    def next_correction(self, step: Step, moved: float) -> float:
-        if moved == 0 or step.wanted == 0 or (step.capped and moved < step.wanted):
-            return self.correction  # a larger correction would not have moved the policy further
-        correction = self.correction * math.pow(step.wanted / moved, _CORRECTION_RATE)
-        return min(max(correction, 1 / _MAX_CORRECTION), _MAX_CORRECTION)
-
-
-def log_movement(logger: Logger, policy: ProjectionPolicy, old: PolicyTable, new_scores: th.Tensor) -> float:
-    """Log what the update did to the policy, and return the divergence moved."""
-    new = PolicyTable.of(policy, new_scores, old.legal, old.state_weights)
-    after, before = new.probabilities.double(), old.probabilities.double()
-    moved = max(old.mean(policy.mirror_map.divergence(after, before, old.dual.double())), 0.0)
-    entropy = old.entropy(new.probabilities)
-    # Sparse maps can make the true KL infinite, so there its logarithms are floored.
-    kl = moved if type(policy.mirror_map) is Entropy else old.mean(after * ((after + 1e-8) / (before + 1e-8)).log())
-    logger.record("train/divergence", moved)
-    logger.record("train/approx_kl", kl)
-    logger.record("train/entropy", entropy)
-    logger.record("train/entropy_loss", -entropy)
-    logger.record("train/support_size", old.mean(new.probabilities > 0) / policy.layout.n_components)
-    return moved
+    def correct(self, step: Step, moved: float) -> None:
+        # Where the cap held, a larger correction would not have moved the policy further.
+        if moved > 0 and step.wanted > 0 and not (step.capped and moved < step.wanted):
+            self.correction.mul_((step.wanted / moved) ** _CORRECTION_RATE).clamp_(1 / _MAX_CORRECTION, _MAX_CORRECTION)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch as th
 
-from sb3_ampo.spaces.observations import concatenate, map_leaves, take
+from sb3_ampo.spaces.observations import concatenate, map_leaves
+
+LEAST_LOG_PROB = -1e4  # the probability of an action that was taken may round to 0
 
 
 class Estimates(NamedTuple):
@@ -45,20 +47,18 @@ class Transitions:
         next_values[self.cut_short] = final_values
         return next_values
 
+    def state_weights(self, weighting: str, gamma: float) -> th.Tensor:
+        """The weight of each row's state, summing to 1."""
+        if weighting == "visits":
+            return th.full_like(self.rewards, 1 / len(self))
+        # γ^t would underflow deep inside a long episode, and leave some choice of rows with no weight at all.
+        weights = (gamma ** (self.episode_steps - self.episode_steps.min()).float()).clamp(min=1e-20)
+        return weights / weights.sum()
+
     def map(self, function: Callable[[Any], Any]) -> "Transitions":
         """With ``function`` applied to every array."""
         columns = {name: column for name, column in vars(self).items() if column is not None}
         return replace(self, **{name: map_leaves(function, column) for name, column in columns.items()})
-
-    def piece(self, start: int, stop: int) -> "Transitions":
-        """Some consecutive rows, as a stretch that stands alone."""
-        cut_short, piece = self.cut_short, self.map(lambda column: column[start:stop])
-        first = int(cut_short[:start].sum())
-        piece.final_observations = take(self.final_observations, slice(first, first + int(cut_short[start:stop].sum())))
-        if piece.continues[-1]:
-            piece.continues = th.cat([piece.continues[:-1], ~piece.continues[-1:]])
-            piece.final_observations = concatenate([piece.final_observations, take(self.observations, slice(stop, stop + 1))])
-        return piece
 
     @staticmethod
     def join(parts: Sequence["Transitions"]) -> "Transitions":

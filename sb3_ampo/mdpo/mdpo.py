@@ -1,10 +1,13 @@
 """The MDPO agent."""
 
+from typing import Any
+
 import torch as th
 
-from sb3_ampo.ampo.configuration import DEFAULT_ACTION_WEIGHTING, uniform_share
-from sb3_ampo.ampo.update import NeuralMirrorDescent, ScoreLoss
-from sb3_ampo.learning.table import PolicyTable
+from sb3_ampo.ampo.ampo import NeuralMirrorDescent
+from sb3_ampo.ampo.evaluation import Batch
+from sb3_ampo.learning.fitting import Fitter
+from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING, uniform_share
 
 
 class MDPO(NeuralMirrorDescent):
@@ -17,21 +20,18 @@ class MDPO(NeuralMirrorDescent):
     algorithm_name = "MDPO"
 
     def _check_options(self) -> None:
-        super()._check_options()
         if uniform_share(self.action_weighting) != uniform_share(DEFAULT_ACTION_WEIGHTING):
             raise ValueError("action_weighting has no effect on MDPO, which has no regression")
+        super()._check_options()
 
-    def _score_loss(self, old: PolicyTable, targets: th.Tensor, weights: th.Tensor) -> ScoreLoss:
-        policy = self.policy
+    def _fit_scores(
+        self, fitter: Fitter, score: Any, inputs: Any, batch: Batch, targets: th.Tensor, weights: th.Tensor
+    ) -> float:
+        old = batch.old
         # In the regression's unit, so that one learning rate suits both agents.
-        state_weights = old.state_weights * (len(targets) / policy.layout.n_components / policy.score_net.scale)
+        state_weights = old.state_weights * (len(targets) / old.layout.n_components / self.policy.score_net.scale.min())
 
-        def loss(scores: th.Tensor, targets: th.Tensor, state_weights: th.Tensor, legal: th.Tensor | None = None) -> th.Tensor:
-            probabilities, dual = (
-                policy.project(scores, legal),
-                policy.layout.each(policy.mirror_map.project_with_dual, scores, legal)[1],
-            )
-            # The targets are ∇h(π^t) + ηQ, so the surrogate's gradient in π is their difference from ∇h(π).
-            return (((dual - targets) * probabilities).sum((1, 2)) * state_weights).mean()
+        def loss(inputs: Any, targets: th.Tensor, state_weights: th.Tensor, legal: th.Tensor | None = None) -> th.Tensor:
+            return (old.surrogate(score(inputs), targets, legal) * state_weights).mean()
 
-        return ScoreLoss(loss, [targets, state_weights, *([] if old.legal is None else [old.legal])])
+        return fitter.fit(loss, inputs, targets, state_weights, *([] if old.legal is None else [old.legal]))

@@ -16,9 +16,8 @@ class Defaults:
         return self.last_ent_coef + (self.first_ent_coef - self.last_ent_coef) * progress_remaining**2
 
 
+DIVERGENCE = 0.03
 GENERAL = Defaults(rollout_size=512, gamma=0.99, ridge=3e-4, first_ent_coef=0.02, last_ent_coef=0.02, replayed_rollouts=0)
 # A table learns of a state only by visiting it. So it explores widely at first, keeps what it saw, and has a ridge far
 # below the weight of one visit.
 TABLE = Defaults(rollout_size=1024, gamma=0.995, ridge=2e-6, first_ent_coef=1.0, last_ent_coef=0.02, replayed_rollouts=8)
-# Models of format 1 go on with these, whatever their features.
-FORMAT_1 = Defaults(rollout_size=1024, gamma=0.99, ridge=3e-4, first_ent_coef=0.02, last_ent_coef=0.02, replayed_rollouts=0)

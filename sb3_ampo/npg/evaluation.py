@@ -6,13 +6,12 @@ import numpy as np
 import torch as th
 
 from sb3_ampo.common.overrides import overrides
-from sb3_ampo.common.policies import log_probability
-from sb3_ampo.learning.table import PolicyTable
-from sb3_ampo.learning.transitions import Estimates, Transitions
+from sb3_ampo.learning.heads import TableHead, policy_at
+from sb3_ampo.learning.transitions import LEAST_LOG_PROB, Estimates, Transitions
 from sb3_ampo.npg import oracles
 from sb3_ampo.npg.design import Block, Design
 from sb3_ampo.npg.policies import LinearPolicy, combine
-from sb3_ampo.returns import lambda_returns
+from sb3_ampo.returns import lambda_returns, retrace_cuts
 
 _REFIT_RIDGE = 1e-6
 
@@ -25,9 +24,9 @@ class Batch:
     ) -> None:
         self.policy, self.transitions = policy, transitions
         self.features, self.value_features = policy.encode(transitions.observations)
-        self.table = PolicyTable.of(policy, self.scores(), transitions.legal, state_weights)
+        self.table: TableHead = policy_at(policy, self.scores(), transitions.legal, state_weights)
         self.row_weights = state_weights.double().cpu().numpy()
-        self.log_probs = log_probability(self.table.probabilities, transitions.choices)
+        self.log_probs = self.table.log_prob(transitions.choices).clamp(min=LEAST_LOG_PROB)
         self.values = self.current_values()
         self.final_values = (
             policy.predict_values(transitions.final_observations)[:, 0] if transitions.cut_short.any() else self.values[:0]
@@ -57,8 +56,8 @@ class Batch:
 
     def retrace(self) -> th.Tensor:
         """Cut each trace by min(1, π/μ) from now on, as replayed rows need, and give the returns under the last Q."""
-        self.traces = self.traces * (self.log_probs - self.transitions.log_probs).clamp(max=0).exp().nan_to_num(0).roll(-1)
-        advantages = self.table.advantages(self.current_q_values()).gather(-1, self.transitions.choices.unsqueeze(-1))
+        self.traces = self.traces * retrace_cuts(self.log_probs - self.transitions.log_probs)
+        advantages = self.table.contrast(self.transitions.choices) * self.current_q_values()
         return self.returns(self.values + advantages.sum((1, 2)), self.values)
 
     def value_block(self) -> Block:

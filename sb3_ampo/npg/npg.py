@@ -1,7 +1,6 @@
 """The NPGLogLinear agent."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,13 +10,12 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_ampo.common.agent import MirrorDescentAlgorithm
-from sb3_ampo.common.buffers import MirrorRolloutBuffer, bytes_per_step, check_memory
-from sb3_ampo.common.configuration import check_schedule, share
-from sb3_ampo.common.options import Option, is_given, refuse_unknown_arguments
+from sb3_ampo.common.buffers import MIN_STEPS_PER_ENV, MirrorRolloutBuffer, bytes_per_step, check_memory
+from sb3_ampo.common.options import Option, check_schedule, share
 from sb3_ampo.descent import score_target
 from sb3_ampo.features import Features
 from sb3_ampo.features.builtin import default_features, is_table
-from sb3_ampo.learning.stepping import Step, Stepper
+from sb3_ampo.learning.stepping import Request, Step
 from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.npg import defaults, oracles
 from sb3_ampo.npg.design import condition_number
@@ -62,8 +60,6 @@ class NPGLogLinear(MirrorDescentAlgorithm):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LinearPolicy": LinearPolicy}
     algorithm_name = "NPGLogLinear"
-    default_rollout_size = defaults.FORMAT_1.rollout_size
-    default_divergence = 0.03
     policy: LinearPolicy  # type: ignore[assignment]
 
     features = Option[str | Features | None](fixed=True)
@@ -120,55 +116,26 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         _init_setup_model: bool = True,
         **unknown: Any,
     ) -> None:
-        refuse_unknown_arguments(type(self), unknown)
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,  # type: ignore[arg-type]
-            gae_lambda=gae_lambda,
-            step_size=step_size,
-            ent_coef=ent_coef,  # type: ignore[arg-type]
-            normalize_advantage=normalize_advantage,
-            baseline=baseline,
-            state_weighting=state_weighting,
-            n_bins=n_bins,
-            max_grad_norm=None,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-        )
-        self.features = features
-        self.oracle = oracle
-        self.ridge = ridge
-        self.replay_size = replay_size
-        self.first_action = first_action
-        self.batch_size = batch_size
-        self.n_epochs = n_epochs
-        if _init_setup_model:
-            self._setup_model()
+        super().__init__(policy, env, locals())
 
     def _check_options(self) -> None:
         for name in ["ridge"] if self.oracle == "td" else _TD_DEFAULTS:
             if getattr(self, name):  # a learning rate of 0 passes: the Zoo loads every model with it
                 raise ValueError(f"{name} has no effect with oracle={self.oracle!r}; step_size sets the policy's step")
-        if hasattr(self, "policy"):
-            self._check_replay_memory(self.policy)
+        step_bytes = 8 * self.policy.numbers_per_step
+        check_memory(f"n_steps={self.n_steps:,} with these features", step_bytes * self.n_steps * self.n_envs)
+        step_bytes += bytes_per_step(self.observation_space, self.policy.layout)
+        check_memory(f"replay_size={self.replay_size:,}", step_bytes * self.replay_size)
 
     @property
     def _defaults(self) -> defaults.Defaults:
-        if self._defaults_format == 1:
-            return defaults.FORMAT_1
         return defaults.TABLE if is_table(self.features) else defaults.GENERAL
 
-    def _usual_rollout_size(self) -> int:
-        return self._defaults.rollout_size
+    def _default_n_steps(self) -> int:
+        return max(self._defaults.rollout_size // self.n_envs, MIN_STEPS_PER_ENV)
+
+    def _replay_capacity(self) -> int:
+        return self.replay_size
 
     def _default_ent_coef(self) -> float:
         # The early, large values are meant for advantages of size 1.
@@ -184,36 +151,26 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         return _TD_DEFAULTS[name] if getattr(self, name) is None else getattr(self, name)
 
     def lr_schedule(self, progress_remaining: float) -> float:
-        return make_schedule(self._td_option("learning_rate"), "learning_rate")(progress_remaining, self._n_iterations)
+        return make_schedule(self._td_option("learning_rate"), "learning_rate")(progress_remaining, self.steps.n_iterations)
 
     def _make_policy(self) -> LinearPolicy:
         if self.features is None:  # saved by name, in case the default changes
             self.features = default_features(self.observation_space, rescaled=self._normalizes_observations())
-        policy = self._instantiate_policy(features=self.features, n_bins=self.n_bins)
-        check_memory(f"n_steps={self.n_steps:,} with these features", 8 * policy.numbers_per_step * self.n_steps * self.n_envs)
-        self._check_replay_memory(policy)
-        return policy
-
-    def _check_replay_memory(self, policy: LinearPolicy) -> None:
-        if is_given(self, "replay_size"):
-            step_bytes = 8 * policy.numbers_per_step + bytes_per_step(self.observation_space, policy.layout)
-            check_memory(f"replay_size={self.replay_size:,}", step_bytes * self.replay_size)
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy"], []
+        return self._instantiate_policy(features=self.features, n_bins=self.n_bins)
 
     @th.no_grad()
     def _update(self, rollout: Transitions) -> None:
         """Ask the oracle for ŵ, then take the step θ ← θ + ηŵ."""
-        policy, stepper = self.policy, self._stepper()
-        batch, returns, edits = self._draw_batch(rollout, may_adapt=stepper.amount > 0)  # π^t
+        policy = self.policy
+        request = self.steps.request(self._step_schedule(defaults.DIVERGENCE), self._current_progress_remaining)
+        batch, returns, edits = self._draw_batch(rollout, may_adapt=request.amount > 0)  # π^t
         returns = self._fit_q(QRegression.of(batch, self.baseline, edits), returns + edits)  # ŵ
-        step, unit = self._choose_step(stepper, batch, returns)  # η_t
+        step, unit = self._choose_step(request, batch, returns)  # η_t
         if step.size > 0:
-            ent_coef = make_schedule(self.ent_coef, "ent_coef")(self._current_progress_remaining, self._n_iterations)
+            ent_coef = make_schedule(self.ent_coef, "ent_coef")(self._current_progress_remaining, self.steps.n_iterations)
             policy.theta.copy_(score_target(policy.theta, policy.q_weights / unit, step.size, ent_coef))
         new_scores = batch.scores() if step.size > 0 else batch.table.scores
-        self._step_correction = stepper.review(self.logger, step, batch.table, new_scores)
+        self.steps.review(self.logger, step, batch.table, new_scores)
         self._n_updates += 1
 
     @th.no_grad()
@@ -221,7 +178,8 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         return self._evaluate(rollout).estimates()
 
     def _evaluate(self, transitions: Transitions) -> Batch:
-        return Batch(self.policy, transitions, self._state_weights(transitions), self.gamma, self.gae_lambda)
+        weights = transitions.state_weights(self.state_weighting, self.gamma)
+        return Batch(self.policy, transitions, weights, self.gamma, self.gae_lambda)
 
     def _draw_batch(self, rollout: Transitions, may_adapt: bool) -> tuple[Batch, th.Tensor, th.Tensor]:
         """The rollout and the replay, their returns under the last estimates, and what a callback added to those."""
@@ -230,9 +188,8 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         edits = self.rollout_buffer.settle(estimates) - estimates.returns
         if may_adapt and self.policy.features.adapt(rollout.observations):
             batch.refit_to_new_features()
-        rollout = replace(rollout, log_probs=estimates.log_probs)
-        drawn = self.replay.draw(rollout, len(rollout) + self.replay_size, self.rng)
-        self.replay.add(rollout, self.replay_size)
+        rollout.log_probs[:] = estimates.log_probs
+        drawn = self.replay.draw(rollout, self.replay_size, self.rng)
         if len(drawn) == len(rollout):
             return batch, estimates.returns, edits
         batch = self._evaluate(drawn)
@@ -258,7 +215,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         self.logger.record("train/learning_rate", learning_rate)
         return oracles.td(problem, learning_rate, self._td_option("batch_size"), self._td_option("n_epochs"), self.rng)
 
-    def _choose_step(self, stepper: Stepper, batch: Batch, returns: th.Tensor) -> tuple[Step, float]:
+    def _choose_step(self, request: Request, batch: Batch, returns: th.Tensor) -> tuple[Step, float]:
         """η, and the unit of the advantages that it multiplies."""
         old, q_values = batch.table, batch.current_q_values()
         spread = old.advantage_spread(q_values, returns - batch.current_values())
@@ -266,4 +223,4 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         # Advantages cannot be clipped here, so those of actions that the policy has given up bound the step too.
         widest = max(spread, math.sqrt(old.mean(old.uniform() * old.advantages(q_values).double() ** 2)))
         # With no spread there is no unit: a step sized for rounding errors would let `ent_coef` erase θ.
-        return stepper.choose(old, q_values / unit, widest / unit if spread > 0 else 0.0), unit
+        return self.steps.choose(request, old, q_values / unit, widest / unit if spread > 0 else 0.0), unit

@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
 from sb3_ampo.arrays import Array, cast, numpy_twin
+from sb3_ampo.common.architecture import Architecture
 from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import ProjectionPolicy
 from sb3_ampo.features import Features, JointFeatures, make_features
@@ -43,10 +44,12 @@ class LinearPolicy(ProjectionPolicy):
         features: str | Features | None = None,
         n_bins: int | None = None,
         normalize_observations: bool = True,
+        architecture: dict[str, Any] | None = None,
         **unknown: Any,
     ) -> None:
         refuse_unknown("LinearPolicy, which has no neural network,", unknown, ["normalize_observations"], TypeError)
-        super().__init__(observation_space, action_space, "entropy", n_bins)
+        chosen = Architecture.for_actions(action_space, n_bins) if architecture is None else Architecture(**architecture)
+        super().__init__(observation_space, action_space, "entropy", n_bins, chosen)
         observation_space = self.observation_space
         n_scores = self.layout.n_scores
         self.normalize_observations = flag("normalize_observations", normalize_observations)

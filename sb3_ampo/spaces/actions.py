@@ -1,6 +1,7 @@
 """Every action space as one table of categorical components, so that no algorithm branches on the space."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,11 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_ampo.arrays import Array, cast, namespace
-from sb3_ampo.migration import format_in_force
-from sb3_ampo.spaces.components import DEFAULT_BINS, MAX_CHOICES, Bins, choice_values, is_continuous, read_components
+from sb3_ampo.spaces.components import MAX_CHOICES, choice_values, is_continuous
 from sb3_ampo.spaces.structure import COMPOSITE, by_path, named_leaves, nest
 
-# Components are packed into one row once padding would multiply the table's size by more than this.
-_MAX_PADDING = 4
+# A demonstrated Box action may lie this share of its range outside the bounds, as a controller's does before it is clipped.
+_MAX_OVERSHOOT = 0.5
 
 
 class ActionLayout(nn.Module):
@@ -24,9 +24,11 @@ class ActionLayout(nn.Module):
     are ``packed`` side by side instead, as (batch, 1, n_choices). Choices, (batch, n_components), index the last axis.
     Whatever works along one component goes through ``each`` or ``pick``, and so holds for both forms.
 
-    :param n_bins: the number of evenly spaced values for every entry of a Box, or one number for each
+    :param sizes: the number of choices of each component
+    :param interpolated: whether the greedy value of a float Box entry may lie between its bins
     """
 
+    continuous = False
     values: th.Tensor
     first_value: th.Tensor
     first_choice: th.Tensor
@@ -34,23 +36,18 @@ class ActionLayout(nn.Module):
     always_legal: th.Tensor
     flat_positions: th.Tensor
 
-    def __init__(self, space: spaces.Space, n_bins: Bins = None, default_bins: int = DEFAULT_BINS) -> None:
+    def __init__(self, space: spaces.Space, sizes: Sequence[int], packed: bool, interpolated: bool = False) -> None:
         super().__init__()
         self.space, self.leaves, self.composite = space, named_leaves(space), isinstance(space, COMPOSITE)
         self.shape: tuple[int, ...] = space.shape or ()
-        parts = read_components(list(self.leaves.values()), n_bins, default_bins)
-        self.sizes = sizes = np.concatenate([np.zeros(0, int), *(part.sizes for part in parts)])
-        if not len(sizes):
-            raise ValueError(f"The action space {space} holds no action")
-        self.n_components, self.width, self.n_choices = len(sizes), int(sizes.max()), int(sizes.sum())
-        wasteful = self.n_components * self.width > _MAX_PADDING * self.n_choices
-        self.packed = wasteful and not isinstance(space, spaces.Box) and format_in_force() >= 2
+        self.sizes, self.packed, self.interpolated = np.array(sizes), packed, interpolated
+        self.n_components, self.width, self.n_choices = len(sizes), max(sizes), sum(sizes)
         self.table_shape = (1, self.n_choices) if self.packed else (self.n_components, self.width)
         self.n_scores = self.table_shape[0] * self.table_shape[1]
         if self.n_scores > MAX_CHOICES:
             raise ValueError(f"The action space needs {self.n_scores:,} scores; the limit is {MAX_CHOICES:,}")
-        self.leaf_ends = np.cumsum([len(part.sizes) for part in parts]).tolist()
-        self._fill_tables(list(zip(self.leaves.values(), parts, strict=True)))
+        self.leaf_ends = np.cumsum([math.prod(leaf.shape) for leaf in self.leaves.values()]).tolist()
+        self._fill_tables(list(zip(self.leaves.values(), np.split(self.sizes, self.leaf_ends[:-1]), strict=True)))
 
     def _fill_tables(self, parts: list[tuple[Any, Any]]) -> None:
         sizes, starts = self.sizes, self.sizes.cumsum() - self.sizes
@@ -58,9 +55,9 @@ class ActionLayout(nn.Module):
         self.padded = not real.all()
         self.mask_columns = real.cumsum().reshape(real.shape) - 1  # each cell's place among the real choices
         self.owners = np.arange(self.n_components).repeat(sizes)[self.mask_columns]
-        values = np.concatenate([choice_values(part, not is_continuous(leaf)) for leaf, part in parts])
+        values = np.concatenate([choice_values(leaf, part) for leaf, part in parts])
         # The mask of a hybrid action leaves its Boxes out.
-        free = np.concatenate([np.full(part.sizes.sum(), isinstance(leaf, spaces.Box)) for leaf, part in parts])
+        free = np.concatenate([np.full(part.sum(), isinstance(leaf, spaces.Box)) for leaf, part in parts])
         free &= not free.all()
         self.mask_length = int((~free).sum())
         self.short_mask_columns = ((~free).cumsum() - 1).clip(0)[self.mask_columns]
@@ -105,7 +102,25 @@ class ActionLayout(nn.Module):
 
     def to_env(self, choices: Array) -> Array:
         """Choices as a batch of actions in the space's own shape, dtype and range; for a Tuple or Dict, nested as it is."""
-        values = self.values[choices + self.first_value]
+        return self._nest(self.values[choices + self.first_value])
+
+    def between_bins(self, choices: th.Tensor, probabilities: th.Tensor) -> Any:
+        """As ``to_env``, but a float Box entry takes the mean of its chosen bin and the two beside it.
+
+        The mean over all bins would land between the peaks of a policy that has two. A bin at a bound stays there.
+        """
+        ranks, last = choices - self.first_choice, choices.new_tensor(self.sizes - 1)
+        inner = (ranks > 0) & (ranks < last) & ranks.new_tensor(self._of_components(is_continuous)).bool()
+        cells = th.stack([choices + self.first_value + side * inner for side in (-1, 0, 1)], -1)
+        values, shares = self.values[cells], probabilities.flatten(1).gather(1, cells.flatten(1)).reshape(cells.shape)
+        shift = ((values - values[..., 1:2]) * shares).sum(-1) / shares.sum(-1)
+        return self._nest(values[..., 1] + shift.to(values.dtype))
+
+    def _of_components(self, describe: Callable[[Any], Any]) -> np.ndarray:
+        """What ``describe`` says of a leaf, or of each of its entries, for each component."""
+        return np.concatenate([np.broadcast_to(describe(leaf), leaf.shape).ravel() for leaf in self.leaves.values()])
+
+    def _nest(self, values: Array) -> Any:
         if not self.composite:
             return values.reshape(-1, *self.shape)
         bounds = zip(self.leaves.values(), [0, *self.leaf_ends], self.leaf_ends, strict=False)
@@ -120,17 +135,24 @@ class ActionLayout(nn.Module):
 
     def to_choices(self, actions: Any) -> th.Tensor:
         """A batch of actions, in the form of ``to_env`` or of ``for_each_env``, as the nearest choices."""
-        distances = (self.values.reshape(self.table_shape).double() - self._entries(actions)[:, self.owners]).abs()
+        distances = (self.values.reshape(self.table_shape).double() - self.entries(actions)[:, self.owners]).abs()
         return self.pick(lambda table: table.argmin(-1), distances.masked_fill(~self.real, th.inf))
 
     def check_actions(self, actions: Any, choices: th.Tensor) -> None:
-        """Refuse what ``to_choices`` has rounded although it is no Box action."""
-        entries, in_box = self._entries(actions), [isinstance(leaf, spaces.Box) for leaf in self.leaves.values()]
-        rounded = (entries != self.values[choices + self.first_value]).any(0).cpu().numpy()
-        if not entries.isfinite().all() or (rounded & ~np.repeat(in_box, np.diff([0, *self.leaf_ends]))).any():
-            raise ValueError(f"An action lies outside the action space {self.space}")
+        """Refuse what ``to_choices`` has rounded although it is no Box action, and what lies far outside a Box."""
+        entries = self.entries(actions).cpu().numpy()
+        low, high = (
+            self._of_components(lambda leaf, end=end: getattr(leaf, end, np.nan)).astype(float) for end in ("low", "high")
+        )  # type: ignore[misc]
+        slack = _MAX_OVERSHOOT * np.where(np.isfinite(high - low), high - low, 1.0)
+        fits = np.isfinite(entries) & (entries >= low - slack) & (entries <= high + slack)
+        if not self.continuous:
+            fits |= entries == self.values[choices + self.first_value].cpu().numpy()
+        if not fits.all():
+            row = int(fits.all(1).argmin())
+            raise ValueError(f"The action in row {row} of actions, {entries[row]}, lies outside the action space {self.space}")
 
-    def _entries(self, actions: Any) -> th.Tensor:
+    def entries(self, actions: Any) -> th.Tensor:
         """(batch, n_components)."""
         if self.composite and isinstance(actions, np.ndarray | list):
             rows = [by_path(action, self.leaves) for action in actions]

@@ -1,7 +1,7 @@
 """Modules from raw observations to what a features extractor expects. They take NumPy arrays too."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -12,15 +12,22 @@ from torch import nn
 from sb3_ampo.arrays import Array, cast, clip, namespace
 from sb3_ampo.common.extractors import channels_first, has_channels_last
 from sb3_ampo.features.scaling import RunningMoments
-from sb3_ampo.migration import format_in_force
-from sb3_ampo.spaces.observations import categories
+from sb3_ampo.spaces.observations import categories, keyed_spaces
 
 MAX_ONE_HOT = 1_000_000
-_MAX_DEVIATIONS = 5.0
+_KNEE = 10.0  # deviations
+_NO_KNEE = 1e18
 _OFTEN = 0.25
 # A square of bytes this small is more often a grid of codes than a picture.
 _MAX_CODED_SIDE, _MAX_CODED_CHANNELS, _N_CODES = 25, 12, 12
 _PAIR_REACH, _MIN_PAIRED_SIDE, _MAX_PAIRED_CHANNELS = 2, 8, 12
+
+
+class Drift(NamedTuple):
+    """How an encoder's outputs changed with its statistics: the old ones are ``ratio`` × the new ones + ``shift``."""
+
+    ratio: th.Tensor
+    shift: th.Tensor
 
 
 class OneHotEncoder(nn.Module):
@@ -57,15 +64,34 @@ class FloatEncoder(nn.Module):
 
 
 class StandardisingEncoder(RunningMoments):
+    """Beyond ``knee`` deviations the output grows as a logarithm, so that different inputs stay different, and all stay small."""
+
+    knee: th.Tensor
+    tail_slope: th.Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.register_buffer("knee", th.tensor(_NO_KNEE))  # until there is a deviation to count in
+        self.register_buffer("tail_slope", th.ones(()))
+
     def forward(self, observations: Array) -> Array:
-        return clip(self.standardise(observations), -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+        return self._compress(self.standardise(observations))
 
+    def _compress(self, values: Array) -> Array:
+        inner = clip(values, -self.knee, self.knee)
+        return inner + self.tail_slope * namespace(values).arcsinh(values - inner)
 
-class CentringEncoder(RunningMoments):
-    """Format 1's, for boolean grids. Dividing by the spread too would blow up their rarely lit cells."""
-
-    def forward(self, observations: Array) -> Array:
-        return self.centre(observations)
+    def adapt(self, observations: th.Tensor) -> Drift:
+        mean, gain = self.mean.clone(), self.gain.clone()
+        farthest = self.standardise(observations).abs().amax(0).clamp(1, _NO_KNEE)
+        secant = self._compress(farthest) / farthest
+        self.update(observations)
+        self.knee.fill_(_KNEE)
+        self.tail_slope.fill_(1)
+        # Where the old output was compressed, the network never had the slope that a plain ratio would give it.
+        ratio = gain / self.gain
+        ratio = (ratio * secant).maximum(ratio.clamp(max=1))
+        return Drift(ratio.ravel(), ((self.mean - mean) * self.gain * ratio).ravel())
 
 
 class GridEncoder(RunningMoments):
@@ -83,9 +109,11 @@ class GridEncoder(RunningMoments):
     def cells(self, observations: Array) -> Array:
         return observations
 
-    def update(self, observations: th.Tensor) -> None:
-        super().update(self.cells(observations))
+    def adapt(self, observations: th.Tensor) -> Drift:
+        before = self.common_mean.clone()
+        self.update(self.cells(observations))
         self.common_mean.copy_(self.mean.minimum(2 * (self.mean - _OFTEN)).clamp(min=0))
+        return Drift(th.ones_like(before).ravel(), (self.common_mean - before).ravel())
 
     def forward(self, observations: Array) -> Array:
         return cast(self.cells(observations), "float32").reshape(-1, *self.shape) - self.common_mean
@@ -144,31 +172,39 @@ class DictEncoder(nn.Module):
         return {name: getattr(self.encoders, str(index))(observations[name]) for index, name in enumerate(self.names)}
 
 
-def make_encoder(space: spaces.Space, normalize_images: bool, standardise: bool | dict[str, bool], flat: bool) -> nn.Module:
-    """:param standardise: whether to do more than PPO's preprocessing does; for a Dict, perhaps key by key
+def choose_encoder(space: spaces.Space, normalize_images: bool, standardise: bool, flat: bool) -> str:
+    """The kind of encoder for a plain space.
+
+    :param standardise: whether to do more than PPO's preprocessing does
     :param flat: whether a perceptron alone reads the output, which may then have any shape
     """
-    if isinstance(space, spaces.Dict):
-        choices = standardise if isinstance(standardise, dict) else dict.fromkeys(space.spaces, standardise)
-        return DictEncoder(
-            {key: make_encoder(leaf, normalize_images, choices[key], flat) for key, leaf in space.spaces.items()}
-        )
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return OneHotEncoder(space)
+        return "one_hot"
     shape, image = space.shape or (), normalize_images and is_image_space(space)
     if standardise and len(shape) == 3 and space.dtype == bool:
-        if format_in_force() == 1:
-            return CentringEncoder(shape)
         n_channels, *sides = channels_first(shape)
-        paired = flat and n_channels <= _MAX_PAIRED_CHANNELS and min(sides) >= _MIN_PAIRED_SIDE
-        return PairEncoder(shape) if paired else GridEncoder(shape)
-    small = image and shape[0] <= _MAX_CODED_CHANNELS and shape[1] == shape[2] <= _MAX_CODED_SIDE
-    if standardise and small and format_in_force() >= 2:
-        return CodeEncoder(shape)
+        return "pairs" if flat and n_channels <= _MAX_PAIRED_CHANNELS and min(sides) >= _MIN_PAIRED_SIDE else "grid"
+    if standardise and image and shape[0] <= _MAX_CODED_CHANNELS and shape[1] == shape[2] <= _MAX_CODED_SIDE:
+        return "codes"
     # Images and flags have a scale already.
     if standardise and isinstance(space, spaces.Box) and len(shape) < 3 and space.dtype != bool:
-        return StandardisingEncoder(shape or (1,))
-    return FloatEncoder(shape, 255.0 if image else 1.0)
+        return "standard"
+    return "image" if image else "float"
+
+
+def make_encoder(space: spaces.Space, kinds: dict[str, str]) -> nn.Module:
+    """:param kinds: what ``choose_encoder`` gave for each of the ``keyed_spaces``"""
+    encoders = {key: _make_one(leaf, kinds[key]) for key, leaf in keyed_spaces(space).items()}
+    return DictEncoder(encoders) if isinstance(space, spaces.Dict) else encoders[""]
+
+
+def _make_one(space: Any, kind: str) -> nn.Module:
+    if kind == "one_hot":
+        return OneHotEncoder(space)
+    if kind in ("image", "float"):
+        return FloatEncoder(space.shape, 255.0 if kind == "image" else 1.0)
+    adaptive = {"standard": StandardisingEncoder, "grid": GridEncoder, "codes": CodeEncoder, "pairs": PairEncoder}
+    return adaptive[kind](space.shape or (1,))
 
 
 def encoded_space(space: spaces.Space, encoder: nn.Module) -> spaces.Space:
@@ -181,10 +217,9 @@ def encoded_space(space: spaces.Space, encoder: nn.Module) -> spaces.Space:
     return spaces.MultiDiscrete(space.nvec.ravel()) if isinstance(space, spaces.MultiDiscrete) else space
 
 
-def update_encoder(encoder: nn.Module, observations: Any) -> None:
-    """Add a batch to the running statistics, where the encoder keeps any."""
+def adapt_encoder(encoder: nn.Module, observations: Any) -> dict[str, Drift]:
+    """Add a batch to the running statistics, and say how each key's outputs moved, where the encoder keeps any."""
     if isinstance(encoder, DictEncoder):
-        for name, leaf in zip(encoder.names, encoder.encoders, strict=True):
-            update_encoder(leaf, observations[name])
-    elif isinstance(encoder, RunningMoments):
-        encoder.update(observations)
+        leaves = zip(encoder.names, encoder.encoders, strict=True)
+        return {key: drift for key, leaf in leaves for drift in adapt_encoder(leaf, observations[key]).values()}
+    return {"": encoder.adapt(observations)} if isinstance(encoder, StandardisingEncoder | GridEncoder) else {}

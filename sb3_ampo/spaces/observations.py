@@ -38,7 +38,7 @@ def n_entries(observations: Any) -> int:
 
 def leaf_spaces(space: spaces.Space) -> Any:
     """The space itself, or a plain dict of a Dict's spaces."""
-    leaves = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
+    leaves = keyed_spaces(space)
     if not leaves or not all(isinstance(leaf, _LEAF_SPACES) for leaf in leaves.values()):
         raise ValueError(
             f"The env's observation space must be Box, Discrete, MultiDiscrete, MultiBinary or a Tuple or Dict of them; "
@@ -47,9 +47,13 @@ def leaf_spaces(space: spaces.Space) -> Any:
     return leaves if isinstance(space, spaces.Dict) else space
 
 
+def keyed_spaces(space: spaces.Space) -> dict[str, Any]:
+    """A Dict's spaces, or else the space itself under the key ""."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
+
+
 def bytes_per_observation(space: spaces.Space) -> int:
-    leaves: Any = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
-    return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+    return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in keyed_spaces(space).values())
 
 
 def check_observations(observations: Any, space: spaces.Space) -> None:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from sb3_ampo.ampo.defaults import LEAST_SCORE_SHARE
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
@@ -12,7 +13,6 @@ from benchmarks.envs import PixelCatch
 from sb3_ampo import AMPO, MDPO, GridExtractor, exact
 from sb3_ampo.ampo import update
 from sb3_ampo.ampo.critic import ADVANTAGE_GAIN
-from sb3_ampo.ampo.defaults import LEAST_SCORE_SHARE
 from tests.support.envs import Cue, MaskedBandit, build
 from tests.support.maps import BUILT_IN, ShiftedExp, Softplus
 from tests.support.runs import reaches

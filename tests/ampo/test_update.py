@@ -5,18 +5,18 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from sb3_ampo.ampo.defaults import Glide
+from sb3_ampo.ampo.exploration import bound_gaps, decay_scores, solve_decay
+from sb3_ampo.learning.table import PolicyTable
 from scipy import special
 from stable_baselines3.common.monitor import Monitor
 
 from benchmarks.envs import RecallCue
 from sb3_ampo import AMPO, MDPO, NPGLogLinear, exact
 from sb3_ampo.ampo import update
-from sb3_ampo.ampo.defaults import Glide
-from sb3_ampo.ampo.exploration import bound_gaps, decay_scores, solve_decay
 from sb3_ampo.ampo.joint_critic import JointCritic
 from sb3_ampo.features.scaling import RunningMoments
 from sb3_ampo.learning.stepping import Step, Stepper
-from sb3_ampo.learning.table import PolicyTable
 from tests.ampo.test_ampo import with_exact_critic
 from tests.support.envs import AGENTS, Cue, Scripted, build
 from tests.support.maps import BUILT_IN

@@ -1,0 +1,94 @@
+"""Checks of AMPO's and MDPO's own options, and what those that are left at None mean."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from sb3_ampo.common.buffers import MIN_STEPS_PER_ENV, bytes_per_step, check_memory
+from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING, uniform_share
+from sb3_ampo.learning.replay import STRETCH
+from sb3_ampo.learning.settings import ARGUMENTS
+from sb3_ampo.mirror_maps import MirrorMap, make_mirror_map
+from sb3_ampo.mirror_maps.base import BuiltinMirrorMap
+from sb3_ampo.parsing import number
+from sb3_ampo.spaces import components
+
+MAX_REPLAY_RATIO = 65_536
+_BYTES = 256 * 2**20  # that the default replay, and the rows of one update, may each take
+
+
+def is_continuous(model: Any) -> bool:
+    return components.is_continuous(model.action_space)
+
+
+def usual(name: str) -> Callable[[Any], Any]:
+    return lambda model: ARGUMENTS[name][is_continuous(model)]
+
+
+def _rollout_growth(model: Any) -> float:
+    """How many times as long as usual the rollout is, if it is longer."""
+    return max(model.n_steps * model.n_envs / usual("rollout")(model), 1)
+
+
+def _effort(model: Any) -> float:
+    """A given ``replay_ratio``, as a multiple of the default one."""
+    given = type(model).replay_ratio.given(model)
+    return 1.0 if given is None else given / usual("replay_ratio")(model)
+
+
+def default_n_steps(model: Any) -> int:
+    """With memory, a gradient can reach back only as far as a rollout goes."""
+    least = STRETCH if model.policy_class.recurrent else MIN_STEPS_PER_ENV
+    return max(usual("rollout")(model) // model.n_envs, least)
+
+
+def default_replay_ratio(model: Any) -> float:
+    return float(usual("replay_ratio")(model))
+
+
+def default_n_epochs(model: Any) -> int:
+    return math.ceil(usual("n_epochs")(model) / math.sqrt(_rollout_growth(model)))
+
+
+def default_batch_size(model: Any) -> int:
+    return round(usual("batch_size")(model) * math.sqrt(_rollout_growth(model)))
+
+
+def default_replay_size(model: Any) -> int:
+    return min(usual("replay_size")(model), _BYTES // _stored_bytes(model))
+
+
+def rows_to_replay(model: Any, n_latest: int) -> int:
+    """As many as the critic or the scores will fit beyond the rollout, as far as they fit into memory."""
+    most = _BYTES // bytes_per_step(model.observation_space, model.policy.layout)
+    return min(round(max(model.replay_ratio, model.n_epochs) * n_latest), most) - n_latest
+
+
+def _stored_bytes(model: Any) -> int:
+    return bytes_per_step(model.observation_space, model.policy.layout, stored=True) + 4 * math.prod(model.policy.state_shape)
+
+
+def check_together(model: Any) -> None:
+    share = uniform_share(model.action_weighting)
+    if share is None and model.settings_in_force["robustness"]:
+        raise ValueError("doubly_robust=True needs a regression at every action, so action_weighting cannot be 'taken'")
+    if model.policy.layout.continuous and share not in (0, uniform_share(DEFAULT_ACTION_WEIGHTING)):
+        raise ValueError(
+            f"action_weighting={model.action_weighting!r} needs bins, and this model has a Gaussian head: give n_bins"
+        )
+    check_memory(f"replay_size={model.replay_size:,}", model.replay_size * _stored_bytes(model))
+
+
+def check_weighting(name: str, weighting: str) -> str:
+    uniform_share(weighting)
+    return weighting
+
+
+def check_map(name: str, spec: str | MirrorMap) -> str | MirrorMap:
+    """A built-in map is kept as its string, which outlives any change to our classes."""
+    make_mirror_map(spec)
+    return spec.spec if isinstance(spec, BuiltinMirrorMap) and type(spec).__module__.startswith("sb3_ampo.") else spec
+
+
+def check_gradient_norm(name: str, limit: Any) -> float:
+    return limit if limit == math.inf else number(name, limit, above=True)

@@ -1,0 +1,46 @@
+"""Keeping a table's policy able to learn: limits on its entropy, and a bound on the gaps between its scores."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+import torch as th
+from scipy.optimize import brentq
+
+if TYPE_CHECKING:
+    from sb3_ampo.learning.heads.table import TableHead
+
+_SHARPENING = 0.01
+
+
+def solve_decay(old: "TableHead", targets: Callable[[float], th.Tensor], floor: float, ceiling: float, most: float) -> float:
+    """The least decay, up to ``most``, at which ``targets(decay)`` keep the entropy at the floor.
+
+    Above the ceiling it is slightly negative. Both are shares of the largest possible entropy.
+    """
+    largest = old.entropy(old.uniform())
+
+    @cache
+    def entropy(decay: float) -> float:
+        return old.entropy(old.with_scores(targets(decay)).probabilities)
+
+    if entropy(0.0) >= floor * largest:
+        return -min(_SHARPENING, most) if ceiling < 1 and entropy(0.0) > ceiling * largest else 0.0
+    if not entropy(most) > floor * largest:
+        return most
+    return brentq(lambda decay: entropy(decay) - floor * largest, 0.0, most, xtol=2e-3)
+
+
+def decay_scores(old: "TableHead", scores: th.Tensor, decay: float) -> th.Tensor:
+    """Shrink the scores by a share. A negative one widens only their gaps, or their common level would grow without end."""
+    return (1 - decay) * scores if decay >= 0 else scores + decay * (_best(old, scores) - scores)
+
+
+def bound_gaps(old: "TableHead", targets: th.Tensor, widest: float) -> th.Tensor:
+    """Lift each target to within ``widest`` of its component's best, so that any action can come back in a few steps."""
+    return old.only_legal(targets.maximum(_best(old, targets) - widest))
+
+
+def _best(old: "TableHead", scores: th.Tensor) -> th.Tensor:
+    scores = scores if old.legal is None else scores.masked_fill(~old.legal, -th.inf)
+    return old.layout.each(lambda table: table.amax(-1, keepdim=True).expand_as(table), scores)

@@ -1,0 +1,122 @@
+"""Every tuned number of AMPO and MDPO.
+
+A default follows from the kind of action, smoothly from the rollout's size, and from the steps learned so far. It never
+follows from an env's name or from the budget, so a run may be cut into pieces, or have no end.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sb3_ampo.parsing import number, refuse_unknown
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One update's numbers. Each can be given, and none switches another."""
+
+    # The agent's arguments of these names.
+    learning_rate: float
+    batch_size: int
+    n_epochs: int
+    replay_ratio: float
+    gamma: float
+    gae_lambda: float
+    ent_coef: float
+    score_decay: float | None
+    normalize_advantage: bool
+    advantage_clip: float | None
+    baseline: bool
+    action_weighting: str
+    max_grad_norm: float | None
+    # The entries of its `settings` argument, which `TUNED` describes.
+    half_life: float
+    divergence: float
+    reach: float
+    score_rate: float
+    entropy_floor: float
+    entropy_ceiling: float
+    max_decay: float
+    stray_share: float
+    robustness: float
+    caution: float
+    ratio_power: float
+    averaging: float
+    recency: float
+    forgetting: float
+
+
+Value = float | tuple[float, float]  # a pair moves from the first number to the second
+
+
+class Tuned(NamedTuple):
+    discrete: Value  # under the dueling critic
+    continuous: Value  # under the joint critic
+    off: float | None  # the value that switches the mechanism off, where it is one
+    high: float
+    meaning: str
+
+
+# The rollout, over all envs, that `divergence` and `averaging` are stated for.
+USUAL_ROLLOUT = 256
+ARGUMENTS: dict[str, tuple[float, float]] = {
+    "learning_rate": (1.5e-3, 3e-4),
+    "rollout": (512, 256),
+    "batch_size": (256, 256),
+    "n_epochs": (4, 8),
+    "replay_ratio": (8, 32),
+    "replay_size": (100_000, 300_000),
+    "gae_lambda": (0.9, 0.9),
+}
+TUNED = {
+    "half_life": Tuned(30_000, 60_000, None, 1e18, "The steps in which a moving setting covers half of its remaining way"),
+    "divergence": Tuned(
+        (0.025, 0.004), (0.12, 0.01), None, 1e3, "How far the default step moves the policy, as a KL divergence"
+    ),
+    "reach": Tuned(2, 10, 1e18, 1e18, "The most that a solved step adds to the score of an action with a typical advantage"),
+    "score_rate": Tuned((0.6, 0.3), (2.5, 1), None, 1e3, "The score network's learning rate, as a multiple of the critic's"),
+    "entropy_floor": Tuned(
+        (0.5, 0.05), (0.7, 0.2), 0, 1, "The least entropy, as a share of the largest; for a Gaussian, its least deviation"
+    ),
+    "entropy_ceiling": Tuned(
+        (1, 0.12), 1, 1, 1, "Above this share of the largest entropy, a table's scores are slowly sharpened"
+    ),
+    "max_decay": Tuned(0.2, 0.5, 0, 1, "The most that one update gives up to hold the entropy floor"),
+    "stray_share": Tuned(
+        0.005, 4e-4, 0, 1, "The probability that the bound on a table's gaps leaves to all but the best choice"
+    ),
+    "robustness": Tuned(0, 0, 0, 1, "The share of the critic's sampled error that goes into the scores' target"),
+    "caution": Tuned(0, 0.25, 0, 10, "The joint critic's V is lowered by this many deviations of Q under the policy"),
+    "ratio_power": Tuned(1, 0.2, 1, 1, "Retrace's importance ratio is raised to this power, which lengthens the traces"),
+    "averaging": Tuned(0, (0, 0.85), 0, 0.999, "The share of the acting policy that outlasts 256 steps"),
+    "recency": Tuned(
+        1, 0.5, 0, 100, "How much replay favours recent rows: their age is a uniform draw to the power of 1 plus this"
+    ),
+    "forgetting": Tuned(1, 1, 0, 1, "How quickly replay gives up old rows that the latest rollout contradicts"),
+}
+
+
+def check_settings(name: str, given: Any) -> dict[str, Any]:
+    """The ``settings`` argument as plain data: for each name a number, or a list of a first and a last one."""
+    if not isinstance(given, dict):
+        raise ValueError(f"{name} must be a dict, such as {{'averaging': 0}}; got {given!r}")
+    given = {str(key).strip().lower().replace("-", "_"): value for key, value in given.items()}
+    refuse_unknown(name, given, TUNED)
+
+    def clean(key: str, value: Any) -> float:
+        return number(f"{name}[{key!r}]", value, high=TUNED[key].high, above=key == "half_life")
+
+    return {
+        key: [clean(key, end) for end in value] if _is_pair(value) and key != "half_life" else clean(key, value)
+        for key, value in given.items()
+    }
+
+
+def tuned_values(continuous: bool, given: dict[str, Any], steps_learned: int) -> dict[str, float]:
+    """Each of ``TUNED`` as it stands after so many steps."""
+    values: dict[str, Any] = {name: tuned[continuous] for name, tuned in TUNED.items()} | given
+    youth = 0.5 ** (steps_learned / values["half_life"])
+    return {name: value[1] + (value[0] - value[1]) * youth if _is_pair(value) else value for name, value in values.items()}
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2

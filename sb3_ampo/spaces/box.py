@@ -1,0 +1,59 @@
+"""A Box of floats as real numbers, with no grid."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from sb3_ampo.arrays import Array, cast, clip
+from sb3_ampo.spaces.actions import ActionLayout
+
+# `action_probabilities` spreads an unbounded side's cells over this many units.
+_UNBOUNDED_CELLS = 3.0
+
+
+class BoxLayout(ActionLayout):
+    """Choices, (batch, n_components), are real numbers: (action − centre) / unit, before the bounds clip it.
+
+    Wide bounds about zero may be placeholders, so there the unit is 1, and the policy widens as it finds use for more.
+    Scores are (batch, n_components, 2). The inherited grid serves only to report probabilities.
+    """
+
+    continuous = True
+    centre: th.Tensor
+    unit: th.Tensor
+    low: th.Tensor  # the bounds, as choices
+    high: th.Tensor
+    edges: th.Tensor  # between the grid's cells, as choices
+    least: th.Tensor  # the bounds, as the env has them
+    most: th.Tensor
+
+    def __init__(self, space: spaces.Box, sizes: Sequence[int]) -> None:
+        low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
+        half_range = high / 2 - low / 2
+        unit = np.where((low * high.clip(-1, 1) > 0) & np.isfinite(half_range), half_range, np.minimum(half_range, 1))
+        centre, unit = np.clip(0, low + unit, high - unit), np.where(unit > 0, unit, 1)
+        first = np.where(np.isfinite(low), low, centre - _UNBOUNDED_CELLS * unit)
+        last = np.where(np.isfinite(high), high, centre + _UNBOUNDED_CELLS * unit)
+        super().__init__(spaces.Box(first, last, dtype=np.float64), sizes, packed=False)
+        self.space, self.leaves, self.shape = space, {"": space}, space.shape
+        self.table_shape, self.n_scores = (self.n_components, 2), 2 * self.n_components
+        cells = (self.values.reshape(self.n_components, -1).numpy() - centre[:, None]) / unit[:, None]
+        as_choices = {
+            "low": (low - centre) / unit,
+            "high": (high - centre) / unit,
+            "edges": (cells[:, 1:] + cells[:, :-1]) / 2,
+        }
+        for name, table in as_choices.items():
+            self.register_buffer(name, th.as_tensor(table).float(), persistent=False)
+        for name, table in {"centre": centre, "unit": unit, "least": low, "most": high}.items():
+            self.register_buffer(name, th.as_tensor(table.astype(np.result_type(space.dtype, np.float32))), persistent=False)
+
+    def to_env(self, choices: Array) -> Array:
+        actions = clip(choices * self.unit + self.centre, self.least, self.most)
+        return cast(actions, self.leaves[""].dtype.name).reshape(-1, *self.shape)
+
+    def to_choices(self, actions: Any) -> th.Tensor:
+        return ((self.entries(actions) - self.centre) / self.unit).float()
