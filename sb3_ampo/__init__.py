@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from sb3_ampo.spaces.structure import FlattenStructure
     from sb3_ampo.spaces.vector_envs import BatchedEnv
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["AMPO", "MDPO", "BatchedEnv", "FlattenStructure", "GridExtractor", "NPGLogLinear"]
 
 _HOMES = {

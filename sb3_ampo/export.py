@@ -95,10 +95,8 @@ class _Graph(nn.Module):
         else:
             scores = policy.scores(obs)
         valid = valid & _throughout(scores < math.inf)  # a huge input can overflow on the way
-        if (legal := policy.legal_or_padding(legal)) is not None:
-            scores = th.where(legal, scores, -math.inf)
-        probabilities = layout.each(policy.mirror_map.solve, scores)[0].float()
-        actions = layout.to_env(layout.pick(lambda table: policy.choose(table, deterministic=True), probabilities))
+        distribution = policy.distribution_from(scores, legal)
+        probabilities, actions = distribution.probabilities.float(), distribution.mode()
         if self.overridden:
             probabilities, actions = policy.get_distribution(obs).probabilities.float(), policy._predict(obs, True)
         valid = valid & _throughout(probabilities.isfinite())

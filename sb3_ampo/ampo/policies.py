@@ -85,12 +85,12 @@ class AMPOPolicy(ProjectionPolicy):
         if overrides(type(self), "_get_action_dist_from_latent"):
             raise TypeError("_get_action_dist_from_latent has no counterpart here: override scores or scores_from instead")
         observation_space, normalize_images = flat_space(observation_space), flag("normalize_images", normalize_images)
-        layer_norm, critic_kind = flag("layer_norm", layer_norm), critic
+        layer_norm = flag("layer_norm", layer_norm)
         if architecture is None:
             on_table = type(make_mirror_map(mirror_map)) is not Entropy or overrides(
                 type(self), "probabilities", "project", "choose"
             )
-            chosen = usual.choose_head(action_space, n_bins, critic_kind, net_arch, on_table)
+            chosen = usual.choose_head(action_space, n_bins, critic, net_arch, on_table)
             extractor = features_extractor_class or self._default_extractor(observation_space)
             stock = extractor in EXTRACTORS.values() and not overrides(type(self), "make_features_extractor")
             flat = stock and extractor in FLAT_EXTRACTORS and not self.recurrent

@@ -80,7 +80,7 @@ def find_masks(env: VecEnv, layout: ActionLayout, use_masking: bool | None, trai
     by_method = has_mask_method(env)
     if not (by_method or keys or use_masking or trained_with_masks):
         return MaskSource
-    if getattr(layout, "continuous", False):
+    if layout.continuous:
         raise ValueError(f"Action masks rule out bins, and a Box action has none by default: give n_bins. {_WAY_OUT}")
     if by_method or not keys:
         return MethodMasks if by_method else InfoMasks
@@ -97,7 +97,7 @@ def has_mask_method(env: VecEnv) -> bool:
 
 def holds_masks(space: spaces.Space, layout: ActionLayout) -> bool:
     """Whether observations have a key that can only be a mask for these actions: the right size, and values from 0 to 1."""
-    return _has_key(space) and not getattr(layout, "continuous", False) and not _problem(space, layout, any_bounds=False)
+    return _has_key(space) and not layout.continuous and not _problem(space, layout, any_bounds=False)
 
 
 def legal_in_observation(layout: ActionLayout, masks: Array, space: spaces.Space) -> Array:

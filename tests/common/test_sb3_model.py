@@ -18,7 +18,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
 
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
-from sb3_ampo.common import stepping
+from sb3_ampo.learning import stepping
 from tests.support.envs import AGENTS, Cue, MaskedBandit, Scripted, build
 from tests.support.runs import logged, weights
 
