@@ -68,7 +68,8 @@ def play(
 
 def _play(player: "_Player", env: VecEnv, n_episodes: int) -> Episodes:
     episodes, limit = Episodes(), np.inf if has_time_limit(env) else STEP_LIMIT
-    observation, starts, info, steps, longest = env.reset(), True, {}, 0, 0
+    observation, starts, steps, longest = env.reset(), True, 0, 0
+    info: dict[str, Any] = {}
     while len(episodes.returns) < n_episodes:
         action = player.act(observation, env.unwrapped.reset_infos[0] if starts else info, starts)
         observation, _, (starts,), (info,) = env.step(action)

@@ -13,10 +13,11 @@ MAX_VIDEO_BYTES = 2**31  # Gymnasium holds an episode's frames in memory
 def recording(env_id: str, kwargs: dict[str, Any], *, folder: Path, n_episodes: int) -> gym.Env:
     """The env, writing ``evaluation-1-episode-0.mp4`` and so on. The first number keeps earlier videos safe."""
     problem = f"{env_id} cannot be recorded, since it does not render with render_mode='rgb_array'"
+    kwargs = {**kwargs, "render_mode": "rgb_array"}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not in the possible render_modes")
-            env = gym.make(env_id, **kwargs | {"render_mode": "rgb_array"})
+            env = gym.make(env_id, **kwargs)
     except TypeError as error:
         if "unexpected keyword argument 'render_mode'" in str(error):
             raise ValueError(problem) from error
