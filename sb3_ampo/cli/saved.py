@@ -95,12 +95,14 @@ def _as_trained(path: Path) -> tuple[str | None, dict[str, Any], Path | None]:
     if options.get("vec_env_wrapper"):
         raise ValueError(f"{config} names a vec_env_wrapper, which only the Zoo applies: use `sb3-ampo zoo enjoy`")
     options |= {"env_kwargs": flags["env_kwargs"] or options.get("env_kwargs"), "normalize": plain(options.get("normalize"))}
-    return flags["env"], options, config.with_name(STATISTICS_FILE)
+    return ":".join([*flags["gym_packages"][-1:], flags["env"]]), options, config.with_name(STATISTICS_FILE)
 
 
 def _statistics(path: Path, normalize: Any, given: Path | None, beside: Path | None) -> VecNormalize | None:
     """Those that scale observations, if the model has any. Rewards are always reported in the env's own unit."""
-    needed = saved_fields(path).get("_trained_normalized", False)
+    needed = saved_fields(path).get("_trained_normalized")
+    if needed is None and normalize is None:  # the model does not say, so statistics beside it are taken to be its own
+        normalize = path.with_name(STATISTICS_FILE).exists() or None
     wanted = None if normalize is None else isinstance(normalize, dict) or flag("normalize", normalize)
     if wanted is False and (needed or given):
         raise ValueError(f"{path} acts on observations that VecNormalize has scaled, so normalize cannot be false")

@@ -66,6 +66,8 @@ def _complete(script: str, flags: list[str]) -> list[str]:
     known, rest = parser.parse_known_args(flags)
     module, _, name = canonical_id(known.env).rpartition(":")
     packages = [*known.gym_packages, *filter(None, [module])]
+    if packages and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # a console script, unlike `python`, does not look here
     for package in packages:
         import_module(package)
     env_id = gym.spec(canonical_id(name)).id

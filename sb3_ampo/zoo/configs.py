@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from sb3_ampo.experiments.options import clean_keys, count, read_yaml
+from sb3_ampo.experiments.options import clean_keys, count, read_number, read_yaml
 
 _NO_BREAK_SPACES = "\u00a0\u2007\u202f"
 _QUOTES_AND_COMMENTS = re.compile(r"""(?<![^\s(\[{,=])("[^"]*"|'[^']*')|(?<!\S)#.*""")
@@ -69,4 +69,6 @@ def _refuse(path: Path, lines: list[str], characters: str, name: str) -> None:
 
 
 def _read_value(key: str, value: Any) -> Any:
-    return count(key, value) if key in _COUNTS and value is not None else value
+    if key in _COUNTS and value is not None:
+        return count(key, value)
+    return read_number(value) if isinstance(value, str) else value  # the Zoo would take a quoted number for a schedule

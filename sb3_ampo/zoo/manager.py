@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ampo.common.agent import MirrorDescentAlgorithm
 from sb3_ampo.experiments.agents import OUR_ALGORITHMS, algorithm_class, zoo_config_path
+from sb3_ampo.parsing import choice
 from sb3_ampo.spaces.adaptation import adapt_env
 from sb3_ampo.zoo.configs import read_entry
 from sb3_ampo.zoo.envs import EvaluationLimit, MaskedAgent
@@ -41,6 +42,7 @@ class Manager(exp_manager.ExperimentManager):
     def __init__(self, *arguments: Any, config: str | None = None, **options: Any) -> None:
         super().__init__(*arguments, config=config, **options)
         self.ours = self.algo in OUR_ALGORITHMS
+        self.only_tunes = self.optimize_hyperparameters and not self.continue_training
         if self.ours and config is None:
             self.config = str(zoo_config_path(self.algo))
 
@@ -83,10 +85,15 @@ class Manager(exp_manager.ExperimentManager):
             saved["policy"] = hyperparams["policy"]
         return hyperparams
 
+    def create_log_folder(self) -> None:
+        """Tuning saves no model, and ``enjoy`` would take its empty folder for the latest run."""
+        if not self.only_tunes:
+            super().create_log_folder()
+
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         limited = eval_env and not self._is_atari  # ALE keeps a limit of its own
         with patch.object(self, "env_wrapper", partial(_wrap, self.env_wrapper, limited) if self.ours else self.env_wrapper):
-            return super().create_envs(n_envs, eval_env, no_log)
+            return super().create_envs(n_envs, eval_env, no_log or self.only_tunes)
 
     def create_callbacks(self) -> None:
         n_given = len(self.callbacks)
@@ -119,13 +126,12 @@ def _study_from(create: Callable[..., optuna.Study], start: dict[str, Any], **op
 def _policy_for(algorithm: str, space: spaces.Space, given: Any) -> Any:
     keyed = isinstance(space, spaces.Dict)
     if given is None:
-        return (
-            "LinearPolicy"
-            if algorithm == "npg"
-            else f"{'MultiInput' if keyed else 'Cnn' if is_image_space(space) else 'Mlp'}Policy"
-        )
-    # The agents take these names for a Tuple, which has become a Dict by now.
-    return given.replace("Mlp", "MultiInput") if keyed and given in ("MlpPolicy", "MlpLstmPolicy") else given
+        given = "LinearPolicy" if algorithm == "npg" else "CnnPolicy" if is_image_space(space) else "MlpPolicy"
+    if not isinstance(given, str):
+        return given
+    name = choice("policy", given, algorithm_class(algorithm).policy_aliases)
+    # The agents take the Mlp names for a Tuple, which has become a Dict by now.
+    return name.replace("Mlp", "MultiInput") if keyed else name
 
 
 def _wrap(given: Callable[[gym.Env], gym.Env] | None, limited: bool, monitor: Monitor) -> gym.Env:

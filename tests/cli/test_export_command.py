@@ -1,6 +1,8 @@
 """``sb3-ampo export``, and the saved agents that it shares with ``evaluate``."""
 
 import re
+from argparse import Namespace
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -108,3 +110,11 @@ def test_evaluate_records_each_episode(tmp_path):
     train(f"{ENVS}:Workshop-v0", "env_kwargs={wage: 2}")
     assert main(["evaluate", "run", "--episodes", "2", "--video", "videos"]) == 0
     assert len([video for video in (tmp_path / "videos").glob("*.mp4") if video.stat().st_size]) == 2
+
+
+def test_a_model_that_does_not_say_how_it_was_trained_gets_the_statistics_beside_it():
+    env = VecNormalize(make_vec_env(lambda: gym.make("CartPole-v1")), clip_obs=2.0)
+    AMPO("MlpPolicy", env).save("silent", exclude=["_trained_normalized"])
+    env.save("vecnormalize.pkl")
+    saved = SavedAgent.find(Namespace(model=Path("silent"), env="CartPole-v1", options=[], statistics=None))
+    assert saved.make_env(0).clip_obs == 2

@@ -18,6 +18,7 @@ def read(text, tmp_path):
         CLEAN.replace("0.0003", "3e-4").replace("10.0", "1e1").replace("1000", "1e3"),
         CLEAN.replace("default", "cartpole-V1").replace("learning_rate", "Learning-Rate"),
         "rate: &rate 3e-4\n" + CLEAN.replace("0.0003", "*rate"),
+        CLEAN.replace("0.0003", "'0.0003'"),
         CLEAN + "# a\u00a0comment\twith odd spaces\n",
     ],
 )
