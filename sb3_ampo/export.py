@@ -80,7 +80,8 @@ class _Graph(nn.Module):
     def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
         policy, layout, named = self.policy, self.policy.layout, dict(zip(self.input_names, inputs, strict=True))
         batch, frames, valid = self._observe(named)
-        obs, states = batch if isinstance(policy.observation_space, spaces.Dict) else batch[""], ()
+        obs = batch if isinstance(policy.observation_space, spaces.Dict) else batch[""]
+        states: tuple[th.Tensor, ...] = ()
         legal = layout.legal(named[MASKS_INPUT]) if self.masked else None
         if legal is not None:
             valid = valid & _throughout(~layout.stranded(legal))
@@ -151,7 +152,7 @@ def _or_no_action(valid: th.Tensor, actions: th.Tensor, space: Any) -> th.Tensor
         return where_rows(valid, actions, math.nan)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         limits = th.iinfo(actions.dtype)
-        stand_in = limits.min or limits.max
+        stand_in: Any = limits.min or limits.max
     else:
         stand_in = (space.low.astype(np.int64) + space.high.astype(np.int64)) // 2 if isinstance(space, spaces.Box) else 0
     return where_rows(valid, actions.long(), th.as_tensor(stand_in)).to(actions.dtype)

@@ -19,7 +19,12 @@ def register() -> None:
         register_minatar()
     if "Taxi-v4" not in gym.registry:
         earlier = gym.spec("Taxi-v3")
-        gym.register("Taxi-v4", _taxi, reward_threshold=earlier.reward_threshold, max_episode_steps=earlier.max_episode_steps)
+        gym.register(
+            "Taxi-v4",
+            f"{__name__}:_taxi",
+            reward_threshold=earlier.reward_threshold,
+            max_episode_steps=earlier.max_episode_steps,
+        )
 
 
 def _taxi(render_mode: str | None = None) -> gym.Env:

@@ -39,11 +39,11 @@ def register() -> None:
 class Manager(exp_manager.ExperimentManager):
     """Every algorithm gets its config read with care, and ``env_kwargs`` in evaluation. The rest is for our agents."""
 
-    def __init__(self, *arguments: Any, config: str | None = None, **options: Any) -> None:
-        super().__init__(*arguments, config=config, **options)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         self.ours = self.algo in OUR_ALGORITHMS
         self.only_tunes = self.optimize_hyperparameters and not self.continue_training
-        if self.ours and config is None:
+        if self.ours and not options.get("config"):
             self.config = str(zoo_config_path(self.algo))
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:

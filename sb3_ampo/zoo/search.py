@@ -118,11 +118,11 @@ class SearchSpace:
         return to_options(parameters)
 
 
-def to_options(parameters: dict[str, Any]) -> dict[str, Any]:
+def to_options(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """A trial's parameters as the agent's arguments."""
-    axes = [axis for axis in (*_shared_axes(), *_NEURAL_AXES, *_LINEAR_AXES) if axis.parameter in parameters]
-    options = {axis.option: axis.value_at(parameters[axis.parameter]) for axis in axes}
-    return options | ({"oracle": parameters["oracle"]} if "oracle" in parameters else {})
+    axes = [axis for axis in (*_shared_axes(), *_NEURAL_AXES, *_LINEAR_AXES) if axis.parameter in sampled_params]
+    options = {axis.option: axis.value_at(sampled_params[axis.parameter]) for axis in axes}
+    return options | ({"oracle": sampled_params["oracle"]} if "oracle" in sampled_params else {})
 
 
 def sample_anywhere(algorithm: str, trial: Trial, *_env_facts: Any) -> dict[str, Any]:
