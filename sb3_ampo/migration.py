@@ -63,6 +63,7 @@ def upgrade_model(
         _upgrade_optimizer(states["policy.optimizer"])
         states["averaging"] = {"lead": _lead(fields.get("_iterates"), states["policy"])}
         if data["advantage_clip"] is None and not data["baseline"]:  # these two stood for the paper's update
+            data["curiosity"] = 0.0
             data["settings"] = {"stray_share": 0, "robustness": 0, "caution": 0, "ratio_power": 1, "averaging": 0}
     data = {name: value for name, value in data.items() if name not in _DROPPED} | {"format_version": FORMAT_VERSION}
     save_to_zip_file(upgraded := io.BytesIO(), data, states, variables)

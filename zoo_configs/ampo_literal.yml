@@ -7,6 +7,9 @@ default:  # the observation space chooses the policy
   baseline: false
   score_decay: 0.0
   replay_size: 0
+  curiosity: 0
+  replay_ratio: 10
+  settings: {stray_share: 0, robustness: 0, caution: 0, ratio_power: 1, averaging: 0}
   step_size: 0.3
   learning_rate: 0.01
   n_epochs: 10

@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_ampo.ampo import options
 from sb3_ampo.ampo.averaging import Averaging
+from sb3_ampo.ampo.curiosity import Curiosity
 from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, fit_critic, replay_contradiction
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ampo.ampo.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
@@ -24,7 +25,7 @@ from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.heads import QEstimate
 from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING
 from sb3_ampo.learning.randomness import make_generator
-from sb3_ampo.learning.settings import USUAL_ROLLOUT, Settings, check_settings, tuned_values
+from sb3_ampo.learning.settings import USUAL_ROLLOUT, Settings, check_settings, tuned_values, youth
 from sb3_ampo.learning.stepping import Request
 from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.mirror_maps import MirrorMap
@@ -52,6 +53,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         "baseline": False,
         "score_decay": 0.0,
         "replay_size": 0,
+        "curiosity": 0.0,
         "settings": {"stray_share": 0, "robustness": 0, "caution": 0, "ratio_power": 1, "averaging": 0},
     }
     """The options under which the target is the paper's Q + ∇h(π)/η, on the latest rollout alone."""
@@ -63,6 +65,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     replay_ratio = Option[float](
         partial(number, above=True, high=options.MAX_REPLAY_RATIO), default=options.default_replay_ratio
     )
+    curiosity = Option[float](number, default=options.usual("curiosity"))
     replay_size = Option[int](partial(integer, low=0), default=options.default_replay_size)
     mirror_map = Option[str | MirrorMap](options.check_map, apply=lambda model, spec: model.policy.use_map(spec))
     score_decay = Option[float | None](share, optional=True)
@@ -84,6 +87,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         gae_lambda: float | None = None,
         *,
         replay_ratio: float | None = None,
+        curiosity: float | None = None,
         mirror_map: str | MirrorMap = "entropy",
         step_size: ScheduleLike | None = None,
         ent_coef: float = 0.0,
@@ -124,7 +128,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             batch.returns[:n_latest] = self.rollout_buffer.settle(batch.estimates(rollout))
             contradiction = replay_contradiction(policy, batch, n_latest)
             batch = self._fit_critic(batch, n_latest, s, hold_policy=not moves)  # the states of v_t
-            q = estimate_q(policy, batch, s, self.rng)  # Q^t
+            q = self.drive.steer(estimate_q(policy, batch, s, self.rng), batch, s, self.rng, self.logger)  # Q^t
             step = self.steps.choose(request, batch.old, q.values, q.spread, s.reach)  # η_t
             new_scores = self._step(batch, q, step.size, n_latest, s) if step.size > 0 else batch.old.scores
             self.steps.review(self.logger, step, batch.old, new_scores)
@@ -148,6 +152,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             self.steps.request(self._step_schedule(divergence), self._current_progress_remaining),
             self.steps.trust,
         )
+        s = replace(s, curiosity=trust * s.curiosity * youth(self.steps.n_learned, s.half_life))
         return replace(s, max_decay=trust * s.max_decay, score_decay=s.score_decay and trust * s.score_decay), request
 
     @property
@@ -208,10 +213,10 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        self.averaging = Averaging(self.policy.score_net)
+        self.averaging, self.drive = Averaging(self.policy.score_net), Curiosity(self.policy)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "steps", "averaging"], []
+        return ["policy", "policy.optimizer", "steps", "averaging", "drive", "drive.optimizer"], []
 
     def _check_options(self) -> None:
         options.check_together(self)
@@ -234,6 +239,7 @@ class AMPO(NeuralMirrorDescent):
     :param n_epochs: rows that the score network fits for each env step
     :param gae_lambda: the λ of the critic's Retrace targets
     :param replay_ratio: rows that the critic fits for each env step. Raise it where samples are dear
+    :param curiosity: the first weight of the drive toward what is new, beside the advantages' 1. It fades, and 0 is off
     :param mirror_map: ``"entropy"``, ``"l2"``, ``"tsallis:q"``, ``"hyperbolic:b"``, or a ``MirrorMap``
     :param step_size: η, as a number, ``"lin_x"``, ``"geometric:start,ratio"``, ``"divergence:x"`` or an SB3 schedule.
         None is a divergence that suits the map

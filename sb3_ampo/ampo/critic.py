@@ -56,6 +56,9 @@ class Critic(ScaledMlp, ABC):
     def follow(self, old: Any) -> None:
         """Adapt the scaling of actions to the policy, and keep Q as it was."""
 
+    def normalised(self, returns: th.Tensor) -> th.Tensor:
+        return (returns - self.offset[0]) / self.scale
+
     def track(self, moments: th.Tensor, returns: th.Tensor) -> None:
         """Move ``moments`` toward the mean and the mean square of the returns, and the critic's unit with them."""
         first = not moments.any()  # no reward has been seen yet

@@ -1,11 +1,12 @@
 """Policy evaluation: from a batch of experience to Q^t at every action, for any kind of critic."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 
+from sb3_ampo.ampo.critic import Critic
 from sb3_ampo.ampo.policies import AMPOPolicy
 from sb3_ampo.learning.backprop import readout_error
 from sb3_ampo.learning.fitting import Fitter, in_chunks
@@ -17,6 +18,31 @@ from sb3_ampo.learning.settings import Settings
 from sb3_ampo.learning.transitions import LEAST_LOG_PROB, Estimates, Transitions
 from sb3_ampo.returns import lambda_returns, retrace_cuts
 from sb3_ampo.spaces.observations import take
+
+
+class Targets(NamedTuple):
+    values: th.Tensor
+    td_errors: th.Tensor  # of Q, over one step
+    returns: th.Tensor
+
+
+@dataclass
+class Backup:
+    """Retrace(λ) over some steps, for any critic and any rewards. Its rows are the steps, and then their final observations."""
+
+    steps: Transitions
+    features: th.Tensor
+    policy: Head  # π^t
+    discounts: th.Tensor
+    traces: th.Tensor
+
+    @th.no_grad()
+    def run(self, critic: Critic, inputs: th.Tensor, rewards: th.Tensor, caution: float, rng: np.random.Generator) -> Targets:
+        values, q_taken, deviations = critic.backup_values(inputs, self.policy, self.steps.choices, rng)
+        values, n_rows = values - caution * deviations, len(rewards)
+        following = self.steps.following(values[:n_rows], values[n_rows:])
+        returns = lambda_returns(rewards, self.discounts, following, q_taken, self.traces)
+        return Targets(values[:n_rows], rewards + self.discounts * following - q_taken, returns)
 
 
 @dataclass
@@ -31,12 +57,14 @@ class Batch:
     values: th.Tensor
     td_errors: th.Tensor  # of Q, over one step
     returns: th.Tensor
+    backup: Backup  # of all rows, also once some are left out
 
     def __len__(self) -> int:
         return len(self.returns)
 
     def rows(self, rows: th.Tensor | slice) -> "Batch":
-        return Batch(**{name: value.rows(rows) if name == "old" else take(value, rows) for name, value in vars(self).items()})
+        columns = {name: take(value, rows) for name, value in vars(self).items() if name not in ("old", "backup")}
+        return replace(self, old=self.old.rows(rows), **columns)
 
     def thinned(self, n_latest: int, n_rows: int, rng: np.random.Generator, run_length: int) -> "Batch":
         """The latest rollout, and enough of the other rows to make ``n_rows``."""
@@ -67,15 +95,12 @@ def evaluate(policy: AMPOPolicy, steps: Transitions, state_weights: th.Tensor, s
     # A final observation's mask is gone, since the env has moved on.
     legal = None if steps.legal is None else th.cat([steps.legal, policy.layout.real.expand_as(scores[n_rows:])])
     everywhere = policy_at(policy, scores, legal, th.nn.functional.pad(state_weights, (0, len(scores) - n_rows)))
-    values, q_taken, deviations = policy.critic.backup_values(policy.critic_inputs(features), everywhere, steps.choices, rng)
-    values, old = values - s.caution * deviations, everywhere.rows(slice(n_rows))
-
+    old = everywhere.rows(slice(n_rows))
     log_ratios = old.log_prob(steps.choices) - steps.log_probs
-    discounts, following = s.gamma * ~steps.terminated, steps.following(values[:n_rows], values[n_rows:])
     traces = s.gae_lambda * retrace_cuts(log_ratios, s.ratio_power) * steps.continues
-    returns = lambda_returns(steps.rewards, discounts, following, q_taken, traces)
-    td_errors = steps.rewards + discounts * following - q_taken
-    return Batch(steps.observations, features[:n_rows], steps.choices, old, log_ratios, values[:n_rows], td_errors, returns)
+    backup = Backup(steps, features, everywhere, s.gamma * ~steps.terminated, traces)
+    targets = backup.run(policy.critic, policy.critic_inputs(features), steps.rewards, s.caution, rng)
+    return Batch(steps.observations, features[:n_rows], steps.choices, old, log_ratios, *targets, backup)
 
 
 def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> float:
@@ -92,7 +117,7 @@ def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bo
     critic = policy.critic
     critic.track(policy.value_moments, batch.returns)
     critic.follow(batch.old)
-    actions, targets = critic.describe(batch.old, batch.choices), (batch.returns - critic.offset[0]) / critic.scale
+    actions, targets = critic.describe(batch.old, batch.choices), critic.normalised(batch.returns)
 
     def loss(features: th.Tensor, actions: th.Tensor, targets: th.Tensor) -> th.Tensor:
         return (critic.normalised_q(policy.critic_inputs(features), actions) - targets).square().mean()
@@ -126,5 +151,5 @@ def estimate_q(policy: AMPOPolicy, batch: Batch, s: Settings, rng: np.random.Gen
         advantages = advantages.clamp(-limit, limit)
     q_values = advantages if s.baseline else old.advantages(advantages, values)
     if s.normalize_advantage and spread > 0:
-        return QEstimate(q_values / spread, missed / spread, 1.0)
+        return QEstimate(q_values / spread, missed / spread, 1.0, spread)
     return QEstimate(q_values, missed, spread)

@@ -19,6 +19,7 @@ class Settings:
     batch_size: int
     n_epochs: int
     replay_ratio: float
+    curiosity: float
     gamma: float
     gae_lambda: float
     ent_coef: float
@@ -43,6 +44,7 @@ class Settings:
     averaging: float
     recency: float
     forgetting: float
+    guidance: float
 
 
 Value = float | tuple[float, float]  # a pair moves from the first number to the second
@@ -65,6 +67,7 @@ ARGUMENTS: dict[str, tuple[float, float]] = {
     "n_epochs": (4, 8),
     "replay_ratio": (8, 32),
     "replay_size": (100_000, 300_000),
+    "curiosity": (2.0, 2.0),
     "gae_lambda": (0.9, 0.9),
 }
 TUNED = {
@@ -91,6 +94,7 @@ TUNED = {
     "recency": Tuned(
         1, 0.5, 0, 100, "How much replay favours recent rows: their age is a uniform draw to the power of 1 plus this"
     ),
+    "guidance": Tuned(3, 3, 1e18, 1e18, "Curiosity is halved where states' values differ by this many advantages"),
     "forgetting": Tuned(1, 1, 0, 1, "How quickly replay gives up old rows that the latest rollout contradicts"),
 }
 
@@ -103,7 +107,7 @@ def check_settings(name: str, given: Any) -> dict[str, Any]:
     refuse_unknown(name, given, TUNED)
 
     def clean(key: str, value: Any) -> float:
-        return number(f"{name}[{key!r}]", value, high=TUNED[key].high, above=key == "half_life")
+        return number(f"{name}[{key!r}]", value, high=TUNED[key].high, above=key in ("half_life", "guidance"))
 
     return {
         key: [clean(key, end) for end in value] if _is_pair(value) and key != "half_life" else clean(key, value)
@@ -114,8 +118,13 @@ def check_settings(name: str, given: Any) -> dict[str, Any]:
 def tuned_values(continuous: bool, given: dict[str, Any], steps_learned: int) -> dict[str, float]:
     """Each of ``TUNED`` as it stands after so many steps."""
     values: dict[str, Any] = {name: tuned[continuous] for name, tuned in TUNED.items()} | given
-    youth = 0.5 ** (steps_learned / values["half_life"])
-    return {name: value[1] + (value[0] - value[1]) * youth if _is_pair(value) else value for name, value in values.items()}
+    left = youth(steps_learned, values["half_life"])
+    return {name: value[1] + (value[0] - value[1]) * left if _is_pair(value) else value for name, value in values.items()}
+
+
+def youth(steps_learned: int, half_life: float) -> float:
+    """From 1 to 0: the share of its way that a moving setting has still to go."""
+    return 0.5 ** (steps_learned / half_life)
 
 
 def _is_pair(value: Any) -> bool:

@@ -20,6 +20,7 @@ class QEstimate(NamedTuple):
     values: th.Tensor
     sampled_error: th.Tensor | float  # what makes it doubly robust, if that is wanted
     spread: float  # the typical size of an advantage
+    unit: float = 1.0  # in rewards
 
 
 @dataclass

@@ -1,0 +1,80 @@
+"""A drive toward what is new. It has a critic of its own, so the env's rewards and their Q never see it."""
+
+import math
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.logger import Logger
+from torch import nn
+
+from sb3_ampo.ampo.evaluation import Batch
+from sb3_ampo.ampo.policies import AMPOPolicy
+from sb3_ampo.ampo.soap import Soap
+from sb3_ampo.learning.backprop import readout_error
+from sb3_ampo.learning.fitting import Fitter
+from sb3_ampo.learning.heads import QEstimate
+from sb3_ampo.learning.novelty import novelty
+from sb3_ampo.learning.settings import Settings
+
+_WIDTHS = [64, 64]
+_RATE = 1.5e-3
+_FADED = 0.1  # a weight below this is not worth the work
+_NEED_RATE = 0.2
+
+
+class Curiosity(nn.Module):
+    """Its weight fades with the steps learned, and sooner once the env's own rewards tell most states apart."""
+
+    value_moments: th.Tensor
+    need: th.Tensor  # from 0 to 1
+
+    def __init__(self, policy: AMPOPolicy) -> None:
+        super().__init__()
+        self.critic = type(policy.critic)(policy.features_dim, policy.layout, _WIDTHS, nn.ReLU, layer_norm=True)
+        self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
+        self.register_buffer("need", th.zeros(()))
+        self.to(policy.device)
+        self.optimizer = Soap(self.parameters(), _RATE)
+
+    def steer(self, q: QEstimate, batch: Batch, s: Settings, rng: np.random.Generator, logger: Logger) -> QEstimate:
+        """``q`` with the advantages of novelty added."""
+        self.need.lerp_(self.need.new_tensor(_need(q, batch, s)), _NEED_RATE)
+        weight = s.curiosity * self.need.item()
+        logger.record("train/curiosity", weight * (weight >= _FADED))
+        if weight < _FADED:
+            return q
+        advantages = self._advantages(batch, s, rng)
+        length, unit = math.hypot(1, weight), q.spread or 1.0
+        return q._replace(
+            values=(q.values + weight * unit * advantages) / length, sampled_error=q.sampled_error / length, spread=unit
+        )
+
+    def _advantages(self, batch: Batch, s: Settings, rng: np.random.Generator) -> th.Tensor:
+        """Fit the critic to the returns of a centred bonus, so that ending an episode neither pays nor costs."""
+        critic, backup, old, steps = self.critic, batch.backup, batch.old, batch.backup.steps
+        bonus = novelty(backup.features, steps.continues, rng)
+        bonus -= bonus.mean()
+        returns = backup.run(
+            critic, backup.features, steps.following(bonus[: len(steps)], bonus[len(steps) :]), 0.0, rng
+        ).returns
+        critic.track(self.value_moments, returns)
+        critic.follow(old)
+        actions = critic.describe(backup.policy.rows(slice(len(steps))), steps.choices)
+        fitter = Fitter(self.optimizer, len(steps), s.batch_size, None, rng)
+        columns = critic.inputs_and_readout(backup.features[: len(steps)], actions)
+        fitter.regress(critic, readout_error, *columns, critic.normalised(returns))
+        with th.no_grad():
+            advantages = old.advantages(critic.action_values(batch.features, old, rng)[1])
+        spread = old.spread(advantages)
+        limit = (s.advantage_clip or math.inf) * spread
+        return advantages.clamp(-limit, limit) / spread if spread > 0 else advantages
+
+
+def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
+    """Near 1 while a typical state's value differs from the others' by no more than one action's advantage does.
+
+    Then the rewards say what an action costs, and not where to go.
+    """
+    contrast = (batch.values - batch.values.median()).abs().median().item()
+    spread = q.unit * batch.old.spread(batch.old.advantages(q.values))
+    return 1 / (1 + (contrast / (s.guidance * spread)) ** 4) if spread > 0 else 1.0

@@ -1,0 +1,40 @@
+"""How new each state of a batch is."""
+
+import numpy as np
+import torch as th
+
+_REFERENCE_ROWS = 1024
+_MAX_DIMENSIONS = 256
+_RESOLUTION = 50.0  # the mean squared distance between states, in units of the kernel's squared width
+_RIDGE = 1e-3
+
+
+def novelty(features: th.Tensor, continues: th.Tensor, rng: np.random.Generator) -> th.Tensor:
+    """1/√(the number of like states in the batch), for each row. For one-hot states that is the plain count.
+
+    :param continues: for the first rows, whether the next row is the next step
+    """
+    if features.shape[1] > _MAX_DIMENSIONS:
+        draws = th.randn(features.shape[1], _MAX_DIMENSIONS, generator=th.Generator().manual_seed(0))
+        features = features @ draws.to(features)
+    keys = features - features.mean(0)
+    keys = keys * predictability(keys, continues)
+    keys = keys * (_RESOLUTION / (2 * keys.square().sum(1).mean() + 1e-12)).sqrt()
+    reference = keys[rng.permutation(len(keys))[:_REFERENCE_ROWS]]
+    counts = [_likeness(part, reference).sum(1) for part in keys.split(256)]
+    return (th.cat(counts) + 1).rsqrt()
+
+
+def _likeness(keys: th.Tensor, reference: th.Tensor) -> th.Tensor:
+    """A kernel with heavy tails, so that far states are told apart from very far ones."""
+    squared = th.addmm(1 + reference.square().sum(1), keys, reference.T, alpha=-2).add_(keys.square().sum(1, keepdim=True))
+    return squared.square_().reciprocal_()
+
+
+def predictability(centred: th.Tensor, continues: th.Tensor) -> th.Tensor:
+    """The share of each entry's variance that a linear fit on the step before explains. Noise has none, and so is not new."""
+    rows = continues.nonzero()[:, 0][: 2 * _REFERENCE_ROWS]
+    before, after = centred[rows].double(), centred[rows + 1].double()
+    covariance, cross = before.T @ before, before.T @ after
+    covariance.diagonal().add_(_RIDGE * covariance.diagonal().mean() + 1e-12)
+    return ((cross * th.linalg.solve(covariance, cross)).sum(0) / (after.square().sum(0) + 1e-12)).to(centred)
