@@ -133,7 +133,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             new_scores = self._step(batch, q, step.size, n_latest, s) if step.size > 0 else batch.old.scores
             self.steps.review(self.logger, step, batch.old, new_scores)
         self.logger.record("train/disagreement", contradiction)
-        self.replay.forget(s.forgetting * contradiction**3)
+        for keeper in (self.replay, self.steps):
+            keeper.forget(s.forgetting * contradiction**3)
         self._n_updates += s.n_epochs
 
     def _resolve(self) -> tuple[Settings, Request]:

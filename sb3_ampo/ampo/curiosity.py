@@ -71,10 +71,11 @@ class Curiosity(nn.Module):
 
 
 def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
-    """Near 1 while a typical state's value differs from the others' by no more than one action's advantage does.
+    """Near 1 while a typical state is worth little more than nothing, or than another, beside one action's advantage.
 
     Then the rewards say what an action costs, and not where to go.
     """
-    contrast = (batch.values - batch.values.median()).abs().median().item()
+    typical = batch.values.median()
+    contrast = ((batch.values - typical).abs().median() + typical.clamp(min=0)).item()
     spread = q.unit * batch.old.spread(batch.old.advantages(q.values))
     return 1 / (1 + (contrast / (s.guidance * spread)) ** 4) if spread > 0 else 1.0

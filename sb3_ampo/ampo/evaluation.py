@@ -117,21 +117,21 @@ def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bo
     critic = policy.critic
     critic.track(policy.value_moments, batch.returns)
     critic.follow(batch.old)
-    actions, targets = critic.describe(batch.old, batch.choices), critic.normalised(batch.returns)
+    actions, roots = critic.describe(batch.old, batch.choices), batch.backup.steps.weights.sqrt()
+    targets = roots * critic.normalised(batch.returns)
 
-    def loss(features: th.Tensor, actions: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        return (critic.normalised_q(policy.critic_inputs(features), actions) - targets).square().mean()
+    def loss(features: th.Tensor, actions: th.Tensor, roots: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return (roots * critic.normalised_q(policy.critic_inputs(features), actions) - targets).square().mean()
 
-    fixed = policy.features_are_fixed or (hold_policy and policy.scores_follow_critic)
+    fixed, columns = policy.features_are_fixed or (hold_policy and policy.scores_follow_critic), (actions, roots, targets)
     with policy.in_training():
         if fixed and policy.mlp_extractor is None:
-            mean_loss = fitter.regress(critic, readout_error, *critic.inputs_and_readout(batch.features, actions), targets)
+            inputs, readout = critic.inputs_and_readout(batch.features, actions)
+            mean_loss = fitter.regress(critic, readout_error, inputs, roots[:, None] * readout, targets)
         elif fixed:
-            mean_loss = fitter.fit(loss, batch.features, actions, targets)
+            mean_loss = fitter.fit(loss, batch.features, *columns)
         else:
-            mean_loss = fitter.fit(
-                lambda obs, *rest: loss(policy.critic_features(obs), *rest), batch.observations, actions, targets
-            )
+            mean_loss = fitter.fit(lambda obs, *rest: loss(policy.critic_features(obs), *rest), batch.observations, *columns)
     return mean_loss * critic.scale.item() ** 2
 
 

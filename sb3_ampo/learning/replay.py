@@ -65,26 +65,49 @@ class Replay:
         horizon = int(self.horizon)
         if n_rows >= horizon * self.n_steps / self.n_slots:
             return self._read(np.arange(self.n_slots - horizon, self.n_slots)[None])
-        # One draw from each equal share, so that the batch covers the ages evenly.
         length = min(STRETCH, n_rows)
-        n_stretches = round(n_rows / length)
-        shares = ((np.arange(n_stretches) + rng.random(n_stretches)) / n_stretches) ** (1 + recency)
-        starts = self.n_slots - length - (shares * (horizon - length + 1)).astype(int)
-        return self._read(starts[:, None] + np.arange(length))
+        # The cuts between stretches move from draw to draw. Those at the ends reach past the slots, and are trimmed.
+        ends = np.arange(self.n_slots + rng.integers(length), self.n_slots - horizon, -length)
+        slots = ends[:, None] - np.arange(length, 0, -1)
+        inside = (slots >= self.n_slots - horizon) & (slots < self.n_slots)
+        ages = np.concatenate([[0], inside.sum(1).cumsum()]) / horizon
+        boosts = self._surprise(slots, inside)
+        masses = np.diff(ages ** (1 / (1 + recency))) / inside.mean(1) * boosts
+        # One draw from each equal share of the mass, so that the batch covers the ages evenly.
+        n_stretches, total = round(n_rows / length), masses.sum()
+        drawn = np.searchsorted(masses.cumsum(), (np.arange(n_stretches) + rng.random()) * (total / n_stretches)).clip(
+            max=len(ends) - 1
+        )
+        return self._read(slots[drawn], inside[drawn], total / (masses / boosts).sum() / boosts[drawn])
+
+    def _surprise(self, slots: np.ndarray, inside: np.ndarray) -> np.ndarray:
+        """How much more often each stretch is drawn for its rewards. It weighs that much less, so no mean changes.
+
+        A rare, large reward is then in every batch at its true weight, and not in a few batches at many times that.
+        """
+        rewards = self.columns["rewards"].cpu().numpy()[(self.first + slots.clip(0, self.n_slots - 1)) % count(self.columns)]
+        squares = ((rewards - rewards.mean(dtype=float)) ** 2 * inside).mean(1)
+        return np.sqrt(1 + squares / (squares.mean() or 1))
 
     def everything(self) -> Transitions:
         return self._read(np.arange(self.n_slots)[None])
 
-    def _read(self, stretches: np.ndarray) -> Transitions:
-        """The steps among these slots, (stretches, length), which are counted from the oldest."""
+    def _read(self, stretches: np.ndarray, inside: np.ndarray | bool = True, weights: np.ndarray | None = None) -> Transitions:
+        """The steps among these slots, (stretches, length), which are counted from the oldest.
+
+        :param inside: the slots that count
+        :param weights: one for each stretch
+        """
         ends = np.zeros(stretches.shape, bool)
         ends[:, -1] = True
         places = self._places(stretches.ravel())
-        is_step = self.columns["is_step"][places]
+        is_step = self.columns["is_step"][places] & th.as_tensor(np.ravel(inside), device=places.device)
         places, rows = places[is_step], take(self.columns, places[is_step])
         rows["continues"] &= ~th.as_tensor(ends.ravel(), device=places.device)[is_step]
         following = (places[~rows["continues"] & ~rows["terminated"]] + 1) % count(self.columns)
         del rows["is_step"]
+        if weights is not None:
+            rows["weights"] = rows["rewards"].new_tensor(weights.repeat(stretches.shape[1]))[is_step]
         return Transitions(**{"legal": None} | rows, final_observations=take(self.columns["observations"], following))
 
     def _places(self, slots: np.ndarray) -> th.Tensor:
@@ -133,7 +156,11 @@ class Replay:
 def _as_slots(rollout: Transitions) -> dict[str, Any]:
     rows = th.arange(len(rollout), device=rollout.rewards.device).repeat_interleave(1 + rollout.cut_short)
     is_step = rows.diff(prepend=rows[:1] - 1) > 0
-    columns = {name: column for name, column in vars(rollout).items() if column is not None and name != "final_observations"}
+    columns = {
+        name: column
+        for name, column in vars(rollout).items()
+        if column is not None and name not in ("final_observations", "weights")
+    }
     slots = take(columns, rows)
     map_leaves(lambda leaf, final: leaf.__setitem__(~is_step, final), slots["observations"], rollout.final_observations)
     return slots | {"is_step": is_step}

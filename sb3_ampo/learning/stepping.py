@@ -60,6 +60,10 @@ class StepControl(nn.Module):
         self.iterations += 1
         self.steps_learned += n_steps
 
+    def forget(self, share: float) -> None:
+        """Count this share of the steps as never learned, so that the settings go back to those of a younger run."""
+        self.steps_learned *= 1 - share
+
     def note_cloning(self) -> None:
         self.cloned_at.copy_(self.steps_learned)
 

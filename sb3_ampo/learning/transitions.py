@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch as th
 
+from sb3_ampo.arrays import namespace
 from sb3_ampo.spaces.observations import concatenate, map_leaves
 
 LEAST_LOG_PROB = -1e4  # the probability of an action that was taken may round to 0
@@ -33,6 +34,11 @@ class Transitions:
     log_probs: th.Tensor  # under the policy that acted
     # The next observation of each row that neither continues nor terminated: at a time limit or a stretch's end.
     final_observations: Any
+    weights: Any = None  # in the critic's fit; 1 unless replay drew the row more often than its due
+
+    def __post_init__(self) -> None:
+        if self.weights is None:
+            self.weights = namespace(self.rewards).ones_like(self.rewards)
 
     def __len__(self) -> int:
         return self.rewards.shape[0]
