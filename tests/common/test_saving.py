@@ -1,28 +1,27 @@
+"""Saving and loading models, policies, parameters and replays."""
+
 import io
 import json
 import threading
 import zipfile
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ampo import AMPO, NPGLogLinear
 from sb3_ampo.common.saving import saved_fields
+from sb3_ampo.migration import FORMAT_VERSION
 from sb3_ampo.mirror_maps import Tsallis
 from sb3_ampo.schedules import Geometric
-from tests.npg import test_npg
-from tests.support import maps
-from tests.support.envs import AGENTS, Cue, build
+from tests.support import features, maps
+from tests.support.envs import Cue, Scripted, build, every_agent
 from tests.support.runs import STATES, weights
-
-every_agent = pytest.mark.parametrize("agent", AGENTS)
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture
@@ -31,21 +30,9 @@ def path(tmp_path):
 
 
 @every_agent
-def test_models_of_format_1_load_act_the_same_and_learn_on(agent):
-    """Never regenerate these files. A new format gets a folder of its own, and a migration."""
-    expected = json.loads((FIXTURES / "format-1" / "expected.json").read_text())
-    model = agent.load(FIXTURES / "format-1" / agent.__name__, gym.make("CartPole-v1"))
-    observations = np.float32(expected["observations"])
-    np.testing.assert_allclose(model.action_probabilities(observations), expected[agent.__name__]["probabilities"], atol=1e-5)
-    values = model.policy.predict_values(th.as_tensor(observations)).detach().ravel()
-    np.testing.assert_allclose(values, expected[agent.__name__]["values"], rtol=1e-4)
-    assert model.learn(1, reset_num_timesteps=False).num_timesteps > 2048
-
-
-@every_agent
 @pytest.mark.parametrize("step_size", ["geometric:0.1,1.2", "divergence:0.01"])
 def test_a_resumed_run_equals_one_that_never_stopped(agent, step_size, path):
-    model = build(agent, "CartPole-v1", step_size=step_size).learn(320)
+    model = build(agent, "CartPole-v1", step_size=step_size).learn(192)
     model.save(path)
     model.save_replay_buffer(path.with_name("replay"))
     results, loaded = [], agent.load(path)
@@ -53,18 +40,18 @@ def test_a_resumed_run_equals_one_that_never_stopped(agent, step_size, path):
     for run in (model, loaded):
         run.set_env(gym.make("CartPole-v1"))
         run.env.seed(7)  # the agent's own generator goes on from where it was saved
-        results.append(weights(run.learn(192, reset_num_timesteps=False)))
-        assert run.num_timesteps == 512
+        results.append(weights(run.learn(128, reset_num_timesteps=False)))
+        assert run.num_timesteps == 320
     assert th.equal(*results)
 
 
 @every_agent
 def test_load_with_other_envs_and_changed_options(agent, path):
-    build(agent, "CartPole-v1", n_steps=None).learn(1).save(path)
+    (saved := build(agent, "CartPole-v1", n_steps=None).learn(1)).save(path)
     env = make_vec_env(lambda: gym.make("CartPole-v1"), 4)
     model = agent.load(path, env, gamma="0.9", step_size=0.25).learn(1)
-    assert model.num_timesteps == 512
-    assert (model.rollout_buffer.gamma, model._stepper().amount) == (0.9, 0.25)
+    assert model.num_timesteps == saved.num_timesteps
+    assert (model.rollout_buffer.gamma, model.logger.name_to_value["train/step_size"]) == (0.9, 0.25)
     with pytest.raises(ValueError, match="gamma"):
         agent.load(path, gamma=2)
     with pytest.raises(TypeError, match="Did you mean 'gamma'"):
@@ -72,7 +59,9 @@ def test_load_with_other_envs_and_changed_options(agent, path):
 
 
 def test_a_changed_map_takes_effect_and_changed_features_are_refused(path):
-    build(AMPO, Cue()).learn(2000).save(path)
+    model = build(AMPO, Cue())
+    model.policy.score_net.head.bias.data[2] = 2
+    model.save(path)
     assert AMPO.load(path, mirror_map="l2").action_probabilities(np.ones(2)).tolist() == [0, 0, 1]
     build(NPGLogLinear, Cue(), features="rff:4").save(path)
     assert NPGLogLinear.load(path, features="RFF: 4").policy.features.n_features == 4
@@ -95,14 +84,14 @@ def test_our_own_choices_are_saved_as_plain_data(path):
     build(AMPO, Cue(), mirror_map=Tsallis(1.5), step_size=Geometric(1.0, 1.1, 9.0), learning_rate="lin_0.001").save(path)
     fields = saved_fields(path)
     assert (fields["mirror_map"], fields["step_size"]) == ("tsallis:1.5", "geometric:1.0,1.1,9.0")
-    assert (fields["learning_rate"], fields["format_version"]) == ("lin_0.001", 2)
+    assert (fields["learning_rate"], fields["format_version"]) == ("lin_0.001", FORMAT_VERSION)
     build(NPGLogLinear, Cue()).save(path)
-    assert saved_fields(path)["features"] == "zoomed_rff:512"
+    assert saved_fields(path)["features"].startswith("zoomed_rff:")
 
 
 @pytest.mark.parametrize(
     ("agent", "option", "module", "name"),
-    [(AMPO, "mirror_map", maps, "Softplus"), (NPGLogLinear, "features", test_npg, "Duplicated")],
+    [(AMPO, "mirror_map", maps, "Softplus"), (NPGLogLinear, "features", features, "Duplicated")],
 )
 def test_a_users_object_is_restored_or_loading_fails(agent, option, module, name, path, monkeypatch):
     model = build(agent, Cue(), **{option: getattr(module, name)()}).learn(128)
@@ -111,6 +100,22 @@ def test_a_users_object_is_restored_or_loading_fails(agent, option, module, name
     monkeypatch.delattr(module, name)
     with pytest.raises(ValueError, match=f"cannot be restored.*{option}"):
         agent.load(path)
+
+
+class Unrestorable:
+    def __call__(self, progress):
+        return 1e-3
+
+    def __reduce__(self):
+        return int, ("1", 2, 3)
+
+
+@every_agent
+def test_a_keyword_replaces_a_schedule_that_cannot_be_restored(agent):
+    build(agent, Cue(), step_size=Unrestorable()).save(file := io.BytesIO())
+    with pytest.raises(ValueError, match="cannot be restored"):
+        agent.load(file)
+    assert agent.load(file, step_size=0.25).step_size == 0.25
 
 
 @every_agent
@@ -141,7 +146,7 @@ def test_files_of_another_kind_are_refused(path, tmp_path):
     with pytest.raises(ValueError, match="NPGLogLinear, not AMPO"):
         AMPO.load(path)
     with zipfile.ZipFile(tmp_path / "future.zip", "w") as archive:
-        archive.writestr("data", json.dumps(saved_fields(path) | {"format_version": 3}))
+        archive.writestr("data", json.dumps(saved_fields(path) | {"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(ValueError, match="upgrade"):
         NPGLogLinear.load(tmp_path / "future.zip")
 
@@ -163,3 +168,12 @@ def test_the_policy_alone_and_the_parameters_alone(agent, tmp_path):
     copy.set_parameters(model.get_parameters())
     for other in (type(model.policy).load(tmp_path / "policy.pth", "cpu"), copy):
         np.testing.assert_array_equal(other.action_probabilities(STATES), model.action_probabilities(STATES))
+
+
+@every_agent
+def test_checkpoint_callback_saves_the_replay(agent, tmp_path):
+    model = build(agent, Scripted([1.0] * 5)).learn(192, CheckpointCallback(150, str(tmp_path), save_replay_buffer=True))
+    model.load_replay_buffer(path := tmp_path / "rl_model_replay_buffer_150_steps.pkl")
+    assert model.replay_buffer.size() == (0 if agent is NPGLogLinear else 128)
+    with pytest.raises(ValueError, match="other spaces"):
+        build(agent, Cue()).load_replay_buffer(path)

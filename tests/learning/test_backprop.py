@@ -6,11 +6,10 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_ampo import AMPO
-from sb3_ampo.ampo import evaluation, update
 from sb3_ampo.learning.backprop import Backprop, can_backprop, readout_error, weighted_error
 from sb3_ampo.learning.networks import ScaledMlp
 from tests.support.envs import Cue, build
-from tests.support.runs import weights
+from tests.support.runs import STATES, weights
 
 LOSSES = {
     weighted_error: ((7, 3), lambda outputs, targets, importance: (importance * (outputs - targets) ** 2).mean()),
@@ -43,20 +42,20 @@ def test_the_gradients_are_those_of_autograd(error, widths, activation, layer_no
     [
         (spaces.Discrete(3), {}),
         (spaces.Box(-1, 1, (2,)), {}),
+        (spaces.Box(-1, 1, (2,)), {"n_bins": 3}),
         (spaces.MultiDiscrete([2, 40]), {"max_grad_norm": 0.01}),
         (spaces.Discrete(3), {"policy_kwargs": {"optimizer_class": th.optim.SGD}}),
     ],
 )
 def test_an_update_is_the_same_either_way(action_space, options, monkeypatch):
     def run():
-        model = build(AMPO, Cue(action_space=action_space), n_epochs=1, **options).learn(128)
+        model = build(AMPO, Cue(action_space=action_space), n_epochs=1, replay_ratio=2, **options).learn(128)
         return weights(model), [model.logger.name_to_value[f"train/{name}"] for name in ("loss", "value_loss")]
 
     with monkeypatch.context() as patch:
         patch.delattr(th.Tensor, "backward")
         quick = run()
-    for module in (evaluation, update):
-        monkeypatch.setattr(module, "can_backprop", lambda network: False)
+    monkeypatch.setattr("sb3_ampo.learning.fitting.can_backprop", lambda network: False)
     th.testing.assert_close(quick, run(), atol=1e-5, rtol=1e-4)
 
 
@@ -77,13 +76,14 @@ def test_hooks_on_gradients_and_steps_are_called(watch):
     assert len(calls) >= model.n_epochs
 
 
-def test_a_frozen_layer_stays_as_it_is():
-    model = build(AMPO, "CartPole-v1")
-    frozen, free = model.policy.critic.hidden[0].requires_grad_(False).weight, model.policy.score_net.hidden[0].weight
-    before = frozen.clone(), free.clone()
-    model.learn(256)
-    assert th.equal(frozen, before[0])
-    assert not th.equal(free, before[1])
+def test_a_frozen_layer_computes_what_it_did():
+    model = build(AMPO, "CartPole-v1").learn(64)
+    policy, states = model.policy, th.as_tensor(STATES)
+    frozen, free = policy.critic.hidden[0].requires_grad_(False), policy.score_net.hidden[0]
+    before = [layer(policy.encoder(states)) for layer in (frozen, free)]
+    model.learn(128)
+    th.testing.assert_close(frozen(policy.encoder(states)), before[0])
+    assert (free(policy.encoder(states)) - before[1]).abs().max() > 1e-3
 
 
 def test_other_layers_and_tied_weights_are_left_to_autograd():

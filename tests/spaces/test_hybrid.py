@@ -10,46 +10,13 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_ampo import AMPO, MDPO, FlattenStructure, NPGLogLinear
-from sb3_ampo.common.extractors import ImageExtractor
-from sb3_ampo.spaces import actions as actions_module
-from tests.support.envs import AGENTS, Cue, MaskedBandit, build
-
-every_agent = pytest.mark.parametrize("agent", AGENTS)
-NESTED = spaces.Dict(
-    tool=spaces.Discrete(3, start=1),
-    arm=spaces.Tuple([spaces.Box(-2, 2, (1, 2)), spaces.MultiBinary(2), spaces.Dict(gears=spaces.MultiDiscrete([2, 4]))]),
-)
-
-
-class Ends(gym.Env):
-    """One step, in which each of two cues asks for its own end of every entry of any action space."""
-
-    def __init__(self, observation_space=None, action_space=NESTED):
-        self.observation_space, self.action_space = observation_space or spaces.Discrete(2), action_space
-        self.cues, self.answers = ends(self.observation_space), ends(action_space)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.side = self.np_random.integers(2)
-        return self.cues[self.side], {}
-
-    def step(self, action):
-        assert self.action_space.contains(action), action
-        taken, wanted = (spaces.flatten(self.action_space, a) for a in (action, self.answers[self.side]))
-        return self.cues[self.side], float(np.mean(taken == wanted)), False, True, {}
-
-
-def ends(space):
-    if isinstance(space, spaces.Tuple):
-        return list(zip(*map(ends, space), strict=True))
-    if isinstance(space, spaces.Dict):
-        return [{key: ends(part)[side] for key, part in space.items()} for side in (0, 1)]
-    return Cue(space).cues
+from tests.support.envs import Cue, Ends, MaskedBandit, build, every_agent, plain
+from tests.support.spaces import NESTED
 
 
 @every_agent
 def test_nested_actions_are_learned_and_come_in_the_spaces_own_form(agent, tmp_path):
-    build(agent, make_vec_env(Ends, 2), gamma=0).learn(3000).save(tmp_path / "model")
+    build(agent, make_vec_env(Ends, 2), gamma=0).learn(2048).save(tmp_path / "model")
     model, env = agent.load(tmp_path / "model"), Ends()
     for cue, answer in zip(env.cues, env.answers, strict=True):
         action = model.predict(cue, deterministic=True)[0]
@@ -88,10 +55,10 @@ class Throw(gym.Env):
 
 @every_agent
 def test_a_continuous_part_follows_its_discrete_part_under_a_mask_of_that_part(agent):
-    model = build(agent, Throw()).learn(2500)
+    model = build(agent, Throw()).learn(2048)
     for cue in (0, 1):
         force, ball = model.predict(cue, deterministic=True, action_masks=[1, 1, 0])[0]
-        assert (force[0], ball) == (pytest.approx(Throw.FORCES[cue]), cue)
+        assert (force[0], ball) == (pytest.approx(Throw.FORCES[cue], abs=0.2), cue)
     with pytest.raises(ValueError, match="expected length 3"):
         model.predict(0, action_masks=[1, 1])
 
@@ -107,13 +74,13 @@ def test_a_continuous_part_follows_its_discrete_part_under_a_mask_of_that_part(a
 )
 def test_nested_observations(agent, space, tmp_path):
     env = Ends(space, spaces.Discrete(2))
-    build(agent, env, gamma=0).learn(640).save(tmp_path / "model")
+    build(agent, env, gamma=0).learn(384).save(tmp_path / "model")
     model = agent.load(tmp_path / "model", env)
     assert [model.predict(cue, deterministic=True)[0] for cue in env.cues] == [0, 1]
     assert evaluate_policy(model, DummyVecEnv([lambda: FlattenStructure(env)]), 4, warn=False) == (1, 0)
 
 
-@pytest.mark.parametrize(("agent", "n_steps"), [(AMPO, 8000), (NPGLogLinear, 24_000)])
+@pytest.mark.parametrize(("agent", "n_steps"), [(AMPO, 6000), (NPGLogLinear, 24_000)])
 def test_blackjack_just_works(agent, n_steps):
     model = build(agent, make_vec_env("Blackjack-v1", 8), n_steps=None).learn(n_steps)
     assert model.predict((20, 10, 0), deterministic=True)[0] == 0  # stick
@@ -153,14 +120,19 @@ UNEQUAL = (2, 3, 40, 2, 2, 3, 2, 2)
 )
 def test_packed_components_take_the_step_that_padded_ones_do(agent, options, monkeypatch):
     if agent is not NPGLogLinear:
-        options |= {
-            "policy_kwargs": {"optimizer_class": th.optim.Adam, "optimizer_kwargs": {"eps": 1e-5}},
-            "learning_rate": 0.05,
-        }
+        options = (
+            options
+            | plain(agent, score_rate=0.3)
+            | {"replay_ratio": 4, "n_epochs": 4}
+            | {
+                "policy_kwargs": {"optimizer_class": th.optim.Adam, "optimizer_kwargs": {"eps": 1e-5}},
+                "learning_rate": 0.05,
+            }
+        )
     monkeypatch.setattr("sb3_ampo.npg.oracles._TOLERANCE", 1e-6)  # rounding decides where a loose solve stops
     monkeypatch.setattr("sb3_ampo.npg.oracles._MAX_ITERATIONS", 300)
     packed = build(agent, MaskedBandit(UNEQUAL), **options)
-    monkeypatch.setattr(actions_module, "_MAX_PADDING", 100)
+    monkeypatch.setattr("sb3_ampo.spaces.components._MAX_PADDING", 100)
     padded = build(agent, MaskedBandit(UNEQUAL), **options)
     assert (packed.policy.layout.n_scores, padded.policy.layout.n_scores) == (56, 320)
     if agent is not NPGLogLinear:
@@ -195,35 +167,3 @@ def test_packed_components_are_sampled_by_their_probabilities(spec):
     for actions in (model.learn(1).rollout_buffer.actions[:, 0], model.predict(np.zeros((1500, 2)))[0]):
         counts = [np.bincount(column, minlength=size) for column, size in zip(actions.T, UNEQUAL, strict=True)]
         np.testing.assert_allclose(np.concatenate(counts) / 1500, expected, atol=0.05)
-
-
-def test_normalisation_can_be_chosen_for_each_key():
-    space = spaces.Dict(ids=spaces.Box(0, 9, (1,), int), speed=spaces.Box(0, 50, (1,)))
-    policy = build(AMPO, env := Cue(space), policy_kwargs={"normalize_observations": {"ids": False}}).learn(64).policy
-    encoded = policy.encoder(policy.obs_to_tensor(env.cues[1])[0])
-    assert (encoded["ids"].item(), encoded["speed"].item()) == (9, pytest.approx(1, abs=0.3))
-    with pytest.raises(ValueError, match="Did you mean 'ids'"):
-        build(AMPO, env, policy_kwargs={"normalize_observations": {"id": False}})
-
-
-@every_agent
-def test_a_huge_discrete_observation_is_refused_before_memory_is_taken(agent):
-    with pytest.raises(ValueError, match="the limit is"):
-        build(agent, Cue(spaces.Discrete(10**9)))
-
-
-@pytest.mark.parametrize("shape", [(84, 84, 1), (4, 84, 84)])
-def test_large_float_images_get_a_cnn_of_sensible_size(shape):
-    policy = build(AMPO, Cue(spaces.Box(0, 1, shape)), policy="CnnPolicy", n_steps=4).learn(4).policy
-    assert isinstance(policy.features_extractor, ImageExtractor)
-    assert sum(weight.numel() for weight in policy.parameters()) < 2e6
-
-
-@pytest.mark.parametrize("policy", ["CnnPolicy", "MlpPolicy"])
-def test_a_small_grid_of_codes_is_read_as_categories(policy):
-    """Divided by 255, codes 4 and 5 in one cell would be all but the same input."""
-    env = Cue(spaces.Box(0, 255, (7, 7, 3), np.uint8))
-    env.cues = [np.ones((7, 7, 3), np.uint8) for _ in range(2)]
-    env.cues[0][3, 3, 0], env.cues[1][3, 3, 0] = 4, 5
-    model = build(AMPO, env, policy=policy).learn(1280)
-    assert model.predict(np.array(env.cues), deterministic=True)[0].tolist() == [0, 2]

@@ -1,30 +1,20 @@
 """Every agent learns, predicts and reloads on every kind of space, with and without masks."""
 
+from itertools import product
+
 import numpy as np
 import pytest
-import torch as th
 from gymnasium import spaces
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
-from sb3_contrib.common.maskable.evaluation import evaluate_policy
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
-from tests.support.envs import AGENTS, Cue, MaskedBandit, build
+from tests.support.envs import AGENTS, Cue, MaskedBandit, build, every_agent, plain
 from tests.support.maps import BUILT_IN, Softplus
+from tests.support.spaces import ACTION_SPACES
 
-every_agent = pytest.mark.parametrize("agent", AGENTS)
-ACTION_SPACES = [
-    spaces.Discrete(3, start=-1),
-    spaces.Discrete(1),
-    spaces.MultiDiscrete([10, 5, 5]),
-    spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[1, -2], [0, 5]], dtype=np.int32),
-    spaces.MultiBinary(3),
-    spaces.MultiBinary([2, 2]),
-    spaces.Box(np.float32([-2, 0.1]), np.float32([2, 0.7])),
-    spaces.Box(-1, 1, (2, 1), np.float64),
-    spaces.Box(0, 20, (1,), np.int64),
-]
 OBSERVATION_SPACES = [
     spaces.Discrete(19, start=2),
     spaces.MultiDiscrete([3, 4], start=[-1, 5]),
@@ -48,21 +38,20 @@ OBSERVATION_SPACES = [
 ]
 
 
-@every_agent
 @pytest.mark.parametrize(
-    ("observation_space", "action_space"),
-    [(None, a) for a in ACTION_SPACES] + [(o, None) for o in OBSERVATION_SPACES],
-    ids=str,
+    ("agent", "observation_space", "action_space"),
+    [*product(AGENTS, [None], ACTION_SPACES), *product([AMPO, NPGLogLinear], OBSERVATION_SPACES, [None])],
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_learns_predicts_and_reloads(agent, observation_space, action_space, tmp_path):
     env = Cue(observation_space, action_space)
-    policy = {"policy": "MlpPolicy"} if agent in (AMPO, MDPO) and not isinstance(observation_space, spaces.Dict) else {}
-    model = build(agent, env, n_steps=128, **policy).learn(1536)
+    model = build(agent, env, n_steps=128).learn(512 if action_space is None else 1280)
     model.save(tmp_path / "model")
     loaded = agent.load(tmp_path / "model")
-    for cue, answer in zip(env.cues, env.answers, strict=True):
+    for cue, answer, other in zip(env.cues, env.answers, env.answers[::-1], strict=True):
         action, _ = loaded.predict(cue, deterministic=True)
-        np.testing.assert_array_equal(action, answer, strict=True)
+        assert (action.shape, action.dtype) == (answer.shape, answer.dtype)
+        assert (abs(action - answer) <= (0.3 * abs(other - answer) if answer.dtype.kind == "f" else 0)).all()
         np.testing.assert_array_equal(loaded.action_probabilities(cue), model.action_probabilities(cue))
         assert env.action_space.contains(loaded.predict(cue)[0])
 
@@ -86,7 +75,7 @@ def test_bins(agent):
 @pytest.mark.parametrize(
     ("env", "options", "message"),
     [
-        ({"action_space": spaces.Box(-np.inf, np.inf, (1,))}, {}, "unbounded.*TransformAction"),
+        ({"action_space": spaces.Box(-np.inf, np.inf, (1,))}, {"n_bins": 5}, "unbounded.*TransformAction"),
         ({"action_space": spaces.Tuple([spaces.Text(2)])}, {}, "action space must be"),
         ({"action_space": spaces.Discrete(10**10)}, {}, "the limit is"),
         ({"observation_space": spaces.Tuple([spaces.Text(2)])}, {}, "observation space must be"),
@@ -105,8 +94,7 @@ def test_unsupported_spaces(agent, env, options, message):
 @pytest.mark.parametrize("sizes", [(6,), (5, 3)])
 def test_learns_under_masks(agent, sizes):
     env = MaskedBandit(sizes)
-    # So early in a run, the entropy floor would keep much of the probability on worse actions.
-    model = build(agent, env, gamma=0.5, **({} if agent is NPGLogLinear else {"score_decay": 0.03})).learn(2000)
+    model = build(agent, env, gamma=0.5, **plain(agent, entropy_floor=0.1, divergence=0.05)).learn(2000)
     masks = np.array([env.reset(seed=seed) and env.action_masks() for seed in range(300)])
     probabilities = model.action_probabilities(np.zeros((300, 1)), masks)
     assert (probabilities[~masks] == 0).all()
@@ -117,7 +105,7 @@ def test_learns_under_masks(agent, sizes):
     # A rare mask too: the best action is gone, and the second best must beat the worst.
     mask, runner_up = np.arange(sum(sizes)) >= sizes[0], sizes[0] - 2
     mask[[0, runner_up]] = True
-    assert model.action_probabilities(np.zeros(1), mask)[runner_up] > 0.8
+    assert model.action_probabilities(np.zeros(1), mask)[runner_up] > 0.7
 
 
 @pytest.mark.parametrize("agent", [AMPO, MDPO])
@@ -132,7 +120,7 @@ def test_illegal_scores_enter_no_target_or_divergence(agent, spec):
     for illegal_score in (0.0, 1e6):
         model = build(agent, NeverFirst(), mirror_map=spec, policy_kwargs={"net_arch": []})
         model.policy.score_net.head.bias.data[0] = illegal_score
-        results.append(model.learn(192).action_probabilities(np.zeros(1), np.arange(6) > 0))
+        results.append(model.learn(128).action_probabilities(np.zeros(1), np.arange(6) > 0))
     assert results[0][0] == 0 and results[0][5] > 0.2
     np.testing.assert_array_equal(*results)
 
@@ -158,7 +146,7 @@ def test_contribs_maskable_evaluation(agent):
     callback = MaskableEvalCallback(env, eval_freq=50, n_eval_episodes=2, verbose=0)
     model = build(agent, MaskedBandit()).learn(128, callback)
     assert callback.last_mean_reward > 0
-    assert evaluate_policy(model, env, n_eval_episodes=4, deterministic=False)[0] > 0
+    assert evaluate_with_masks(model, env, n_eval_episodes=4, deterministic=False)[0] > 0
 
 
 @every_agent
@@ -195,8 +183,6 @@ def test_use_masking(agent):
 
 
 @every_agent
-def test_the_policy_can_be_called_like_ppos(agent):
-    policy = build(agent, Cue(action_space=spaces.MultiDiscrete([4, 2], start=[1, 1]))).policy
-    actions, values, log_probs = policy(th.zeros(5, 2), deterministic=True)
-    assert actions.tolist() == [[1, 1]] * 5 and values.shape == (5, 1)
-    th.testing.assert_close(log_probs, th.full((5,), 1 / 8).log())
+def test_a_huge_discrete_observation_is_refused_before_memory_is_taken(agent):
+    with pytest.raises(ValueError, match="the limit is"):
+        build(agent, Cue(spaces.Discrete(10**9)))

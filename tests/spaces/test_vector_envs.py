@@ -9,8 +9,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecNormalize
 
 from sb3_ampo import AMPO, BatchedEnv, NPGLogLinear
+from tests.support.callbacks import KeepBuffer
 from tests.support.envs import AGENTS, MaskedBandit, Scripted, build
-from tests.test_returns import KeepBuffer
 
 MAKERS = [lambda: Scripted([1, 2, 3], terminates=True), lambda: Scripted([4, 5]), lambda: Scripted([6] * 9)]
 

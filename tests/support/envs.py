@@ -4,11 +4,14 @@ import os
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
+from tests.support.spaces import NESTED
 
 AGENTS = [AMPO, MDPO, NPGLogLinear]
+every_agent = pytest.mark.parametrize("agent", AGENTS)
 
 
 def build(agent, env, **options):
@@ -18,8 +21,16 @@ def build(agent, env, **options):
     return agent(options.pop("policy", policy), env, **{"n_steps": 64, "seed": 0, "device": "cpu"} | options)
 
 
+def plain(agent, **settings):
+    """Options under which the policy that acts is the one fitted to the env's own advantages."""
+    incurious = {"curiosity": 0} if hasattr(agent, "curiosity") else {}
+    return {} if agent is NPGLogLinear else incurious | {"settings": {"averaging": 0} | settings}
+
+
 def extremes(space):
     """Two values of a space that differ in every entry."""
+    if isinstance(space, spaces.Tuple):
+        return list(zip(*map(extremes, space), strict=True))
     if isinstance(space, spaces.Dict):
         return [{key: extremes(leaf)[side] for key, leaf in space.items()} for side in (0, 1)]
     if isinstance(space, spaces.Box):
@@ -47,7 +58,29 @@ class Cue(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        return self.cues[self.side], self.reward_scale * np.mean(action == self.answers[self.side]), True, False, {}
+        answer, other = self.answers[self.side], self.answers[1 - self.side]
+        reward = np.mean(action == answer)
+        if self.action_space.dtype.kind == "f":  # a Gaussian policy may never draw the very end
+            reward = (reward + np.mean((action - other) / (answer - other))) / 2
+        return self.cues[self.side], self.reward_scale * float(reward), True, False, {}
+
+
+class Ends(gym.Env):
+    """One step, in which each of two cues asks for its own end of every entry of any action space."""
+
+    def __init__(self, observation_space=None, action_space=NESTED):
+        self.observation_space, self.action_space = observation_space or spaces.Discrete(2), action_space
+        self.cues, self.answers = extremes(self.observation_space), extremes(action_space)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.integers(2)
+        return self.cues[self.side], {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        taken, wanted = (spaces.flatten(self.action_space, a) for a in (action, self.answers[self.side]))
+        return self.cues[self.side], float(np.mean(taken == wanted)), False, True, {}
 
 
 class MaskedBandit(gym.Env):

@@ -1,6 +1,7 @@
 """Reading what a model learned and logged."""
 
 import csv
+from dataclasses import replace
 
 import numpy as np
 import torch as th
@@ -13,12 +14,15 @@ def weights(model):
     return th.cat([tensor.double().ravel() for tensor in model.policy.state_dict().values()])
 
 
-def reaches(model, wanted, n_steps):
-    """Whether the recent episodes come to average this return. Where a run stands at one step depends on the CPU."""
-    while model.num_timesteps < n_steps:
-        if np.mean([episode["r"] for episode in model.learn(1000, reset_num_timesteps=False).ep_info_buffer]) > wanted:
-            return True
-    return False
+def settings_of(model, **changes):
+    """The numbers of a neural model's coming update."""
+    return replace(model._resolve()[0], **changes)
+
+
+def prefers_the_answers(model, env):
+    """Whether each cue of a ``Cue`` with discrete actions has its answer as the likeliest by far."""
+    probabilities = model.action_probabilities(np.array(env.cues))
+    return bool((probabilities[[0, 1], env.answers] > 1.5 * np.sort(probabilities)[:, -2]).all())
 
 
 def logged(model, folder, n_steps):

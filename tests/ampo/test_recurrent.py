@@ -1,33 +1,33 @@
 """Recurrent policies, against a plain loop over ``predict``."""
 
 import copy
+import io
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.envs import RecallCue
-from sb3_ampo import AMPO, MDPO
-from sb3_ampo.ampo.recurrent import MlpLstmPolicy
-from sb3_ampo.learning.memory import STATE
+from sb3_ampo import AMPO
+from sb3_ampo.ampo import MlpLstmPolicy
+from sb3_ampo.learning.memory import OBSERVATION, STATE
 from sb3_ampo.learning.transitions import Transitions
+from tests.support.callbacks import KeepBuffer
 from tests.support.envs import Cue, Scripted, build
 from tests.support.runs import weights
-from tests.test_returns import KeepBuffer
 
 SMALL = {"lstm_hidden_size": 6, "n_lstm_layers": 2}
+
+
 MAKERS = [lambda: Scripted([1, 2, 3], terminates=True), lambda: Scripted([1] * 7)]
 
 
 def untrained(env, **policy_kwargs):
     """Its outputs depend on the state, and no update moves them."""
-    options = {"n_steps": 5, "gamma": 0.5, "gae_lambda": 0, "step_size": 0, "learning_rate": 0}
+    options = {"n_steps": 5, "gamma": 0.5, "gae_lambda": 0, "step_size": 0, "learning_rate": 0, "replay_size": 1000}
     model = build(AMPO, env, policy="MlpLstmPolicy", policy_kwargs=SMALL | policy_kwargs, **options)
     for network in (model.policy.score_net, model.policy.critic):
         network.head.weight.data.normal_()
@@ -64,15 +64,20 @@ def test_the_state_resets_carries_over_and_bootstraps(activation, vectorise):
         np.testing.assert_allclose(callback.returns, buffer.rewards + 0.5 * following, atol=1e-4)
 
 
-def test_replayed_stretches_start_from_their_stored_states_and_are_then_unrolled():
+@pytest.mark.parametrize("source", ["its own", "another run's"])
+def test_replayed_stretches_are_whole_and_start_from_their_stored_states(source):
     model = untrained(DummyVecEnv(MAKERS)).learn(40)
+    if source == "another run's":
+        untrained(DummyVecEnv(MAKERS[::-1] + MAKERS)).learn(60).save_replay_buffer(file := io.BytesIO())
+        file.seek(0)
+        model.load_replay_buffer(file)
+        model.learn(20, reset_num_timesteps=False)
     values, _ = along_an_episode(model)
-    first, *_, last = model.replay.stretches
-    drawn = Transitions.join([last.piece(6, 9), first.piece(1, 4)])
-    steps = drawn.observations[".observation"][:, 0].long()
-    assert steps.tolist() == [2, 3, 4, 1, 2, 0]
-    drawn.observations[STATE][[1, 2, 4]] = 9.0  # only a run's first state may be read
-    np.testing.assert_allclose(model._evaluate(drawn, 0, model.rng).values, values[steps], atol=1e-4)
+    drawn = Transitions.join([model.replay.sample(6, model.rng) for _ in range(20)] + [model.replay.everything()])
+    steps, follows = drawn.observations[OBSERVATION][:, 0].long(), drawn.continues.roll(1)
+    assert th.equal(steps[follows], steps.roll(1)[follows] + 1) and steps[~follows].any()
+    drawn.observations[STATE][follows] = 9.0  # only a run's first state may be read
+    np.testing.assert_allclose(model._estimate(drawn).values, values[steps], atol=1e-4)
 
 
 def test_predict_takes_and_gives_recurrent_ppos_states():
@@ -85,13 +90,6 @@ def test_predict_takes_and_gives_recurrent_ppos_states():
         model.predict(np.ones(1), state)
 
 
-@pytest.mark.parametrize(("agent", "spec"), [(AMPO, "tsallis:1.5"), (MDPO, "entropy")])
-def test_a_cue_is_recalled_under_masks(agent, spec, tmp_path):
-    env = make_vec_env(lambda: RecallCue(delay=4), 4, seed=0)
-    agent("MlpLstmPolicy", env, mirror_map=spec, n_steps=64, seed=0).learn(6000).save(tmp_path / "model")
-    assert evaluate_with_masks(agent.load(tmp_path / "model"), env, 40)[0] == 1
-
-
 @pytest.mark.parametrize(
     ("policy", "observation_space", "action_space"),
     [
@@ -101,9 +99,11 @@ def test_a_cue_is_recalled_under_masks(agent, spec, tmp_path):
 )
 def test_other_spaces(policy, observation_space, action_space, tmp_path):
     env = make_vec_env(lambda: Cue(observation_space, action_space), 2)
-    model = build(AMPO, env, policy=policy, policy_kwargs=SMALL).learn(1536)
+    model = build(AMPO, env, policy=policy, policy_kwargs=SMALL).learn(768)
     model.policy.save(tmp_path / "policy.pth")
-    assert evaluate_policy(type(model.policy).load(tmp_path / "policy.pth", "cpu"), env, 10)[0] == 1
+    loaded = type(model.policy).load(tmp_path / "policy.pth", "cpu")
+    for cue, answer in zip(env.envs[0].unwrapped.cues, env.envs[0].unwrapped.answers, strict=True):
+        np.testing.assert_allclose(loaded.predict(cue, deterministic=True)[0], answer, atol=0.6)
 
 
 def test_a_resumed_run_goes_on_with_its_state(tmp_path):

@@ -1,0 +1,60 @@
+"""The table head's formulas, against answers worked out by hand."""
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from scipy import special
+
+from sb3_ampo import AMPO
+from sb3_ampo.learning.heads import policy_at
+from sb3_ampo.learning.heads.exploration import bound_gaps, decay_scores, solve_decay
+from tests.support.envs import Cue, build
+from tests.support.maps import BUILT_IN
+from tests.support.runs import settings_of
+
+
+def table_of(spec, scores, legal=None):
+    policy = build(AMPO, Cue(action_space=spaces.Discrete(scores.shape[-1])), mirror_map=spec).policy
+    scores = scores * policy.score_unit
+    return policy, policy_at(policy, scores, legal)
+
+
+@pytest.mark.parametrize("spec", BUILT_IN)
+def test_the_solved_decay_holds_the_wanted_entropy_under_any_map(spec):
+    generator = th.Generator().manual_seed(0)
+    legal = (th.rand(200, 1, 5, generator=generator) < 0.7) | th.eye(5, dtype=th.bool)[0]
+    policy, old = table_of(spec, 2 * th.randn(200, 1, 5, generator=generator), legal)
+
+    def share_at(decay):
+        probabilities = policy.mirror_map.project((1 - decay) * old.scores, legal)
+        return special.entr(probabilities.numpy()).sum() / np.log(legal.sum(-1).numpy()).sum()
+
+    def solved(share, ceiling=1):
+        return solve_decay(old, lambda decay: (1 - decay) * old.scores, share, ceiling, 0.2)
+
+    assert solved(share_at(0.07)) == pytest.approx(0.07, abs=0.003)
+    assert (solved(share_at(0) - 0.01), solved(share_at(0.2) + 0.01)) == (0, 0.2)
+    assert solved(0, ceiling=share_at(0) - 0.01) < 0 == solved(0, ceiling=share_at(0) + 0.01)
+
+
+def test_gaps_are_bounded_from_the_best_legal_score():
+    _, old = table_of("entropy", th.zeros(1, 1, 4), th.tensor([[[True, True, True, False]]]))
+    assert bound_gaps(old, th.tensor([[[3.0, 1.0, -20.0, 99.0]]]), 5).tolist() == [[[3, 1, -2, 0]]]
+
+
+def test_sharpening_widens_the_gaps_and_leaves_the_best_legal_score():
+    _, old = table_of("entropy", th.zeros(1, 1, 4), th.tensor([[[True, True, True, False]]]))
+    scores = th.tensor([[[50.0, 48.0, 46.0, 99.0]]])
+    assert decay_scores(old, scores, -0.5)[0, 0, :3].tolist() == [50, 47, 44]
+    assert decay_scores(old, scores, 0.5)[0, 0, :3].tolist() == [25, 24, 23]
+
+
+@pytest.mark.parametrize(
+    ("weighting", "expected"),
+    [("taken", [0, 1, 0]), ("policy", [0.1, 0.2, 0.7]), ("uniform", [1 / 3] * 3), ("mixture:0.3", [0.17, 0.24, 0.59])],
+)
+def test_the_regression_distributions(weighting, expected):
+    _, old = table_of("entropy", th.tensor([[[0.1, 0.2, 0.7]]]).log())
+    s = settings_of(build(AMPO, Cue(), action_weighting=weighting))
+    np.testing.assert_allclose(old.regression_weights(th.tensor([[1]]), s).ravel(), expected, atol=1e-6)
