@@ -334,7 +334,7 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         saving.check_saved(cls, fields := saving.saved_fields(path), replaced)
         if replaced.get("seed") is not None:
             replaced["_generator_state"] = None
-        if force_reset:
+        if force_reset and env is not None:
             replaced |= {"_last_obs": None, "_last_original_obs": None}
         with saving.strict_unpickling():
             source = upgrade_model(saving.find_model(path), fields, replaced)

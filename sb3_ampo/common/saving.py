@@ -57,9 +57,12 @@ def saved_fields(path: str | Path | io.BufferedIOBase) -> dict[str, Any]:
 
 @contextmanager
 def strict_unpickling() -> Iterator[None]:
-    """SB3 only warns of a field that it cannot restore, and then uses the constructor's default."""
+    """SB3 only warns of a field that it cannot restore, and then uses the constructor's default.
+
+    That will do for the last observations alone, without which the env is reset.
+    """
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Could not deserialize object")
+        warnings.filterwarnings("error", "Could not deserialize object (?!_last_obs|_last_original_obs)")
         try:
             yield
         except UserWarning as warning:
