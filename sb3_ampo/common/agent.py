@@ -14,11 +14,10 @@ from typing import Any, ClassVar, TypeVar
 import gymnasium as gym
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ampo.common import options, reporting, saving
 from sb3_ampo.common.buffers import MirrorRolloutBuffer
@@ -80,11 +79,11 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
     def __init__(self, policy: Any, env: GymEnv | str | None, arguments: dict[str, Any]) -> None:
         """:param arguments: a subclass's own, by name. Each goes to SB3, or else is one of our options"""
         options.refuse_unknown_arguments(type(self), arguments["unknown"])
-        if isinstance(env, str):
-            env = gym.make(env)  # SB3 would switch rendering on, which can cost more than the training
         theirs = {name: arguments[name] for name in options.SB3_ARGUMENTS if name in arguments}
         unused = {"vf_coef": 0.0, "use_sde": False, "sde_sample_freq": -1, "max_grad_norm": None}
-        super().__init__(self._read_policy(policy, env), env, **unused | theirs, _init_setup_model=False)  # type: ignore[arg-type]
+        super().__init__(self._read_policy(policy), None, **unused | theirs, _init_setup_model=False)  # type: ignore[arg-type]
+        if env is not None:
+            self._take_env(env)
         for option in options.options_of(type(self)):
             if option.name not in theirs and option.name in arguments:
                 setattr(self, option.name, arguments[option.name])
@@ -114,12 +113,15 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
     def _check_options(self) -> None:
         """Refuse options that do not go together. It runs before each update too, since any of them may have changed."""
 
-    def _read_policy(self, policy: Any, env: Any) -> Any:
+    def _take_env(self, env: GymEnv | str) -> None:
+        """SB3's constructor would refuse an unbounded Box of actions, and switch rendering on, which can be slow."""
+        self.env = env = self._wrap_env(gym.make(env) if isinstance(env, str) else env, self.verbose)
+        self.observation_space, self.action_space, self.n_envs = env.observation_space, env.action_space, env.num_envs
+        self._vec_normalize_env = unwrap_vec_normalize(env)
+
+    def _read_policy(self, policy: Any) -> Any:
         if isinstance(policy, str):
-            name = choice("policy", policy, self.policy_aliases)
-            # Given a name, SB3 insists on MultiInputPolicy for a Dict, which a Tuple is about to become.
-            space = getattr(env, "single_observation_space", getattr(env, "observation_space", None))
-            return self.policy_aliases[name] if isinstance(space, spaces.Tuple) else name
+            return choice("policy", policy, self.policy_aliases)
         if not (isinstance(policy, type) and issubclass(policy, tuple(self.policy_aliases.values()))):
             raise ValueError(f"policy must be one of {', '.join(self.policy_aliases)}, or a subclass of one; got {policy!r}")
         return policy
