@@ -23,8 +23,7 @@ def build(agent, env, **options):
 
 def plain(agent, **settings):
     """Options under which the policy that acts is the one fitted to the env's own advantages."""
-    incurious = {"curiosity": 0} if hasattr(agent, "curiosity") else {}
-    return {} if agent is NPGLogLinear else incurious | {"settings": {"averaging": 0} | settings}
+    return {} if agent is NPGLogLinear else {"curiosity": 0, "settings": {"averaging": 0} | settings}
 
 
 def extremes(space):
