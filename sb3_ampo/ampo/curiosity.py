@@ -77,5 +77,7 @@ def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
     """
     typical = batch.values.median()
     contrast = ((batch.values - typical).abs().median() + typical.clamp(min=0)).item()
-    spread = q.unit * batch.old.spread(batch.old.advantages(q.values))
-    return 1 / (1 + (contrast / (s.guidance * spread)) ** 4) if spread > 0 else 1.0
+    widest = batch.old.advantages(q.values).abs().flatten(1).amax(1)
+    if not widest.any():
+        return 1.0
+    return 1 / (1 + min(contrast / (s.guidance * q.unit * widest[widest > 0].median().item()), 1e6) ** 4)

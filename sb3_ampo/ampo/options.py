@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from gymnasium.spaces import flatdim
+
 from sb3_ampo.common.buffers import MIN_STEPS_PER_ENV, bytes_per_step, check_memory
 from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING, uniform_share
 from sb3_ampo.learning.replay import STRETCH
@@ -30,12 +32,6 @@ def _rollout_growth(model: Any) -> float:
     return max(model.n_steps * model.n_envs / usual("rollout")(model), 1)
 
 
-def _effort(model: Any) -> float:
-    """A given ``replay_ratio``, as a multiple of the default one."""
-    given = type(model).replay_ratio.given(model)
-    return 1.0 if given is None else given / usual("replay_ratio")(model)
-
-
 def default_n_steps(model: Any) -> int:
     """With memory, a gradient can reach back only as far as a rollout goes."""
     least = STRETCH if model.policy_class.recurrent else MIN_STEPS_PER_ENV
@@ -43,7 +39,9 @@ def default_n_steps(model: Any) -> int:
 
 
 def default_replay_ratio(model: Any) -> float:
-    return float(usual("replay_ratio")(model))
+    """A dueling critic of very few inputs has less to learn."""
+    share = 1.0 if is_continuous(model) else min(max(flatdim(model.observation_space) / 8, 0.5), 1.0)
+    return share * usual("replay_ratio")(model)
 
 
 def default_n_epochs(model: Any) -> int:

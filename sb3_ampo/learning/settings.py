@@ -51,51 +51,55 @@ Value = float | tuple[float, float]  # a pair moves from the first number to the
 
 
 class Tuned(NamedTuple):
-    discrete: Value  # under the dueling critic
-    continuous: Value  # under the joint critic
+    discrete: Value
+    continuous: Value  # for a Box of floats
     off: float | None  # the value that switches the mechanism off, where it is one
-    high: float
-    meaning: str
+    high: float  # the most that may be given
 
 
 # The rollout, over all envs, that `divergence` and `averaging` are stated for.
 USUAL_ROLLOUT = 256
 ARGUMENTS: dict[str, tuple[float, float]] = {
-    "learning_rate": (1.5e-3, 3e-4),
+    "learning_rate": (1e-3, 3e-4),
     "rollout": (512, 256),
     "batch_size": (256, 256),
     "n_epochs": (4, 8),
-    "replay_ratio": (8, 32),
+    "replay_ratio": (12, 32),
     "replay_size": (100_000, 300_000),
-    "curiosity": (2.0, 2.0),
-    "gae_lambda": (0.9, 0.9),
+    "curiosity": (4.0, 2.0),
+    "gae_lambda": (0.95, 0.9),
 }
 TUNED = {
-    "half_life": Tuned(30_000, 60_000, None, 1e18, "The steps in which a moving setting covers half of its remaining way"),
-    "divergence": Tuned(
-        (0.025, 0.004), (0.12, 0.01), None, 1e3, "How far the default step moves the policy, as a KL divergence"
-    ),
-    "reach": Tuned(2, 10, 1e18, 1e18, "The most that a solved step adds to the score of an action with a typical advantage"),
-    "score_rate": Tuned((0.6, 0.3), (2.5, 1), None, 1e3, "The score network's learning rate, as a multiple of the critic's"),
-    "entropy_floor": Tuned(
-        (0.5, 0.05), (0.7, 0.2), 0, 1, "The least entropy, as a share of the largest; for a Gaussian, its least deviation"
-    ),
-    "entropy_ceiling": Tuned(
-        (1, 0.12), 1, 1, 1, "Above this share of the largest entropy, a table's scores are slowly sharpened"
-    ),
-    "max_decay": Tuned(0.2, 0.5, 0, 1, "The most that one update gives up to hold the entropy floor"),
-    "stray_share": Tuned(
-        0.005, 4e-4, 0, 1, "The probability that the bound on a table's gaps leaves to all but the best choice"
-    ),
-    "robustness": Tuned(0, 0, 0, 1, "The share of the critic's sampled error that goes into the scores' target"),
-    "caution": Tuned(0, 0.25, 0, 10, "The joint critic's V is lowered by this many deviations of Q under the policy"),
-    "ratio_power": Tuned(1, 0.2, 1, 1, "Retrace's importance ratio is raised to this power, which lengthens the traces"),
-    "averaging": Tuned(0, (0, 0.85), 0, 0.999, "The share of the acting policy that outlasts 256 steps"),
-    "recency": Tuned(
-        1, 0.5, 0, 100, "How much replay favours recent rows: their age is a uniform draw to the power of 1 plus this"
-    ),
-    "guidance": Tuned(3, 3, 1e18, 1e18, "Curiosity is halved where states' values differ by this many advantages"),
-    "forgetting": Tuned(1, 1, 0, 1, "How quickly replay gives up old rows that the latest rollout contradicts"),
+    # The steps in which a moving setting covers half of its remaining way.
+    "half_life": Tuned(30_000, 60_000, None, 1e18),
+    # How far the default step moves the policy, as a KL divergence.
+    "divergence": Tuned((0.025, 0.004), (0.12, 0.01), None, 1e3),
+    # The most that a solved step adds to the score of an action with a typical advantage.
+    "reach": Tuned(2, 10, 1e18, 1e18),
+    # The score network's learning rate, as a multiple of the critic's.
+    "score_rate": Tuned((0.8, 0.4), (2.5, 1), None, 1e3),
+    # The least entropy, as a share of the largest; for a Gaussian, its least deviation.
+    "entropy_floor": Tuned((0.5, 0.05), (0.7, 0.2), 0, 1),
+    # Above this share of the largest entropy, a table's scores are slowly sharpened.
+    "entropy_ceiling": Tuned((1, 0.12), 1, 1, 1),
+    # The most that one update gives up to hold the entropy floor.
+    "max_decay": Tuned(0.2, 0.5, 0, 1),
+    # The probability that the bound on a table's gaps leaves to all but the best choice, in every state.
+    "stray_share": Tuned((0.1, 0.002), 4e-4, 0, 1),
+    # The share of the critic's sampled error that goes into the scores' target.
+    "robustness": Tuned(0, 0, 0, 1),
+    # The joint critic's V is lowered by this many deviations of Q under the policy.
+    "caution": Tuned(0, 0.25, 0, 10),
+    # Retrace's importance ratio is raised to this power, which lengthens the traces.
+    "ratio_power": Tuned(1, 0.2, 1, 1),
+    # The share of the acting policy that outlasts 256 steps.
+    "averaging": Tuned(0, (0, 0.85), 0, 0.999),
+    # How much replay favours recent rows: their age is a uniform draw to the power of 1 plus this.
+    "recency": Tuned(1, 0.5, 0, 100),
+    # How quickly replay gives up old rows that the latest rollout contradicts.
+    "forgetting": Tuned(1, 1, 0, 1),
+    # Curiosity is halved where a typical state's value stands out by this many advantages.
+    "guidance": Tuned(4, 4, 1e18, 1e18),
 }
 
 
