@@ -134,7 +134,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             self.steps.review(self.logger, step, batch.old, new_scores)
         self.logger.record("train/disagreement", contradiction)
         for keeper in (self.replay, self.steps):
-            keeper.forget(s.forgetting * contradiction**3)
+            keeper.forget(s.forgetting * contradiction**2)
         self._n_updates += s.n_epochs
 
     def _resolve(self) -> tuple[Settings, Request]:

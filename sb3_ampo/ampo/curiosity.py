@@ -15,11 +15,13 @@ from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.heads import QEstimate
 from sb3_ampo.learning.novelty import novelty
 from sb3_ampo.learning.settings import Settings
+from sb3_ampo.spaces.components import is_continuous
 
 _WIDTHS = [64, 64]
 _RATE = 1.5e-3
 _FADED = 0.1  # a weight below this is not worth the work
 _NEED_RATE = 0.2
+_JUDGED_ROWS = 256
 
 
 class Curiosity(nn.Module):
@@ -38,12 +40,15 @@ class Curiosity(nn.Module):
 
     def steer(self, q: QEstimate, batch: Batch, s: Settings, rng: np.random.Generator, logger: Logger) -> QEstimate:
         """``q`` with the advantages of novelty added."""
-        self.need.lerp_(self.need.new_tensor(_need(q, batch, s)), _NEED_RATE)
+        if s.curiosity >= _FADED:
+            self.need.lerp_(self.need.new_tensor(_need(q, batch, s)), _NEED_RATE)
         weight = s.curiosity * self.need.item()
         logger.record("train/curiosity", weight * (weight >= _FADED))
         if weight < _FADED:
             return q
         advantages = self._advantages(batch, s, rng)
+        if not advantages.any():
+            return q
         length, unit = math.hypot(1, weight), q.spread or 1.0
         return q._replace(
             values=(q.values + weight * unit * advantages) / length, sampled_error=q.sampled_error / length, spread=unit
@@ -70,14 +75,24 @@ class Curiosity(nn.Module):
         return advantages.clamp(-limit, limit) / spread if spread > 0 else advantages
 
 
-def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
-    """Near 1 while a typical state is worth little more than nothing, or than another, beside one action's advantage.
+def _poverty(rewards: th.Tensor, actions: th.Tensor | None) -> float:
+    """Near 1 where the rewards take only a few values, or are a cost of the Box ``actions``. Then they point nowhere."""
+    repeated = 1 - len(rewards.unique()) / len(rewards)
+    if actions is None:
+        return repeated
+    terms, centred = th.cat([actions, actions**2, actions.abs()], 1).double().cpu(), (rewards - rewards.mean()).double().cpu()
+    terms = terms - terms.mean(0)
+    explained = terms @ th.linalg.lstsq(terms, centred[:, None], driver="gelsd").solution
+    return max(repeated, (explained.square().sum() / centred.square().sum()).nan_to_num(1).item())
 
-    Then the rewards say what an action costs, and not where to go.
-    """
-    typical = batch.values.median()
-    contrast = ((batch.values - typical).abs().median() + typical.clamp(min=0)).item()
+
+def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
+    """Near 1 while the rewards are poor, and a typical state's value stands out no more than an action's advantage does."""
     widest = batch.old.advantages(q.values).abs().flatten(1).amax(1)
     if not widest.any():
         return 1.0
-    return 1 / (1 + min(contrast / (s.guidance * q.unit * widest[widest > 0].median().item()), 1e6) ** 4)
+    typical, steps, layout = batch.values.median(), batch.backup.steps, batch.old.layout
+    contrast = (batch.values - typical).abs().median() + typical.clamp(min=0)
+    guidance = (contrast / (q.unit * widest[widest > 0].median())).item()
+    actions = layout.entries(layout.to_env(steps.choices[:_JUDGED_ROWS])) if is_continuous(layout.space) else None
+    return _poverty(steps.rewards[:_JUDGED_ROWS], actions) ** 4 / (1 + min(guidance / s.guidance, 1e6) ** 4)

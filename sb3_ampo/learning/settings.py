@@ -99,7 +99,7 @@ TUNED = {
     # How quickly replay gives up old rows that the latest rollout contradicts.
     "forgetting": Tuned(1, 1, 0, 1),
     # Curiosity is halved where a typical state's value stands out by this many advantages.
-    "guidance": Tuned(4, 4, 1e18, 1e18),
+    "guidance": Tuned(6, 6, 1e18, 1e18),
 }
 
 

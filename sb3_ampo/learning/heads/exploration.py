@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import torch as th
 from scipy.optimize import brentq
 
+from sb3_ampo.mirror_maps.base import centre
+
 if TYPE_CHECKING:
     from sb3_ampo.learning.heads.table import TableHead
 
@@ -38,7 +40,9 @@ def decay_scores(old: "TableHead", scores: th.Tensor, decay: float) -> th.Tensor
 
 def bound_gaps(old: "TableHead", targets: th.Tensor, widest: float) -> th.Tensor:
     """Lift each target to within ``widest`` of its component's best, so that any action can come back in a few steps."""
-    return old.only_legal(targets.maximum(_best(old, targets) - widest))
+    lifts = old.only_legal((_best(old, targets) - widest - targets).clamp(min=0))
+    # Less their mean, or the scores' common level would rise without end.
+    return old.only_legal(targets + old.layout.each(centre, lifts, old.uniform()))
 
 
 def _best(old: "TableHead", scores: th.Tensor) -> th.Tensor:

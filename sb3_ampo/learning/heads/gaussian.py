@@ -12,6 +12,7 @@ from sb3_ampo.schedules import MAX_STEP_SIZE
 FIRST_DEVIATION = 0.7
 _DEVIATIONS = (1e-3, 1.0)  # the least and the most, in extents
 _OVERSHOOT = 0.5  # deviations by which the mean may pass a bound, so that the greedy action can rest on it
+_NARROWEST = 2.5  # times by which a state's σ may lie below its entry's typical one
 _EXTENT_MARGIN = 1.3
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
@@ -67,10 +68,14 @@ class GaussianHead(Head):
             widening = shortfall.clamp(0, _widening(s.max_decay))
         else:
             widening = th.full_like(self.extent, _widening(s.score_decay))
-        log_sigma = (log_sigma + widening).clamp(*((limit * self.extent).log() for limit in _DEVIATIONS))
+        log_sigma = (self._not_too_narrow(log_sigma) + widening).clamp(*((limit * self.extent).log() for limit in _DEVIATIONS))
         margin = _OVERSHOOT * log_sigma.exp()
         targets = th.stack([mu.clamp(self.layout.low - margin, self.layout.high + margin), log_sigma], -1)
         return targets, -math.expm1(-2 * widening.mean().item())
+
+    def _not_too_narrow(self, log_sigma: th.Tensor) -> th.Tensor:
+        """A few states whose σ has run away would take over the regression, and stall the optimizer for long."""
+        return log_sigma.maximum(self.state_weights @ log_sigma - math.log(_NARROWEST))
 
     def network_scale(self, targets: th.Tensor) -> th.Tensor:
         """The extent for μ. It follows the size of the means, up to half of the range."""
@@ -80,7 +85,7 @@ class GaussianHead(Head):
 
     def regression_weights(self, choices: th.Tensor, s: Settings) -> th.Tensor:
         """The Fisher information, which is the parabolas' squared distance under π^t."""
-        return th.stack([(self.extent / self.sigma) ** 2, th.full_like(self.mu, 2.0)], -1)
+        return th.stack([(self.extent / self._not_too_narrow(self.scores[..., 1]).exp()) ** 2, th.full_like(self.mu, 2.0)], -1)
 
     def surrogate(self, scores: th.Tensor, targets: th.Tensor, legal: th.Tensor | None) -> th.Tensor:
         return _kl(scores, targets).sum(1)
