@@ -17,8 +17,8 @@ class Architecture:
     head: str  # "table"; "interpolated", whose greedy Box actions may lie between bins; or "gaussian"
     sizes: list[int]  # the choices of each action component
     packed: bool  # see `ActionLayout`
-    # The rest is for neural policies.
     encoders: dict[str, str] = field(default_factory=dict)  # a kind for each key of the observation, or for ""
+    # The rest is for neural policies.
     extractor: str | None = None  # the name of a stock one; None for the user's
     extractor_kwargs: dict[str, Any] = field(default_factory=dict)  # beneath the user's
     critic: str | None = None

@@ -3,6 +3,7 @@
 import itertools
 import math
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ MAX_DENSE_FEATURES = 50_000
 MAX_WEIGHTS = 50_000_000
 _DEFAULT_ONE_HOT_STATES = 4096
 _DEFAULT_RFF_DIMENSIONS = 32
-# An entry that has hardly varied so far, such as a rare flag, must not dwarf the others when it does.
+# An entry that hardly varies at first must not dwarf the others when it does.
 _LARGEST_ZOOM = 5.0
 
 
@@ -62,7 +63,7 @@ class OneHot(BuiltinFeatures):
         return Active(((self.flatten.forward(observations) - self.low) * self.strides).sum(1)[:, None], 1.0)
 
 
-class _Scaled(BuiltinFeatures):
+class ScaledFeatures(BuiltinFeatures):
     def __init__(self, spec: str, inputs: UnitBox, n_features: int, n_scores: int, dense: bool = True) -> None:
         super().__init__(spec, n_features, n_scores, dense)
         self.inputs = inputs
@@ -71,7 +72,7 @@ class _Scaled(BuiltinFeatures):
         return self.inputs.adapt(observations)
 
 
-class Linear(_Scaled):
+class Linear(ScaledFeatures):
     """The scaled observation and a constant."""
 
     def __init__(self, inputs: UnitBox, n_scores: int) -> None:
@@ -82,7 +83,7 @@ class Linear(_Scaled):
         return namespace(x).concatenate([x / math.sqrt(self.inputs.size), x[:, :1] * 0 + 1], axis=1)
 
 
-class Fourier(_Scaled):
+class Fourier(ScaledFeatures):
     """cos(π c·x) for x in [0, 1] and every c in {0..order}ⁿ, damped by |c| (Konidaris et al., 2011)."""
 
     frequencies: th.Tensor
@@ -96,11 +97,11 @@ class Fourier(_Scaled):
         self.register_buffer("amplitudes", amplitudes / amplitudes.norm(), persistent=False)
 
     def forward(self, observations: Any) -> Array:
-        x = self.inputs.clipped(observations)
+        x = self.inputs.confined(observations)
         return namespace(x).cos((x + 1) @ self.frequencies) * self.amplitudes
 
 
-class RandomFourier(_Scaled):
+class RandomFourier(ScaledFeatures):
     """cos(ω·x + b) at random ω and b. The ω span scales from 0 to twice ``frequency``, so the first is a constant."""
 
     frequencies: th.Tensor
@@ -122,7 +123,7 @@ class RandomFourier(_Scaled):
         return namespace(x).cos(x @ self.frequencies + self.phases) * self.amplitude
 
 
-class Tiles(_Scaled):
+class Tiles(ScaledFeatures):
     """``n_tilings`` shifted grids of ``n_tiles`` tiles per dimension, with one tile active in each."""
 
     shifts: th.Tensor
@@ -140,7 +141,7 @@ class Tiles(_Scaled):
         self.register_buffer("first_tiles", per_tiling * th.arange(n_tilings), persistent=False)
 
     def forward(self, observations: Any) -> Active:
-        position = (self.inputs.clipped(observations)[:, None] + 1) * (self.n_tiles / 2) + self.shifts
+        position = (self.inputs.confined(observations)[:, None] + 1) * (self.n_tiles / 2) + self.shifts
         return Active((cast(position, "int64") * self.strides).sum(2) + self.first_tiles, self.value)
 
 
@@ -160,29 +161,31 @@ def is_table(spec: str | Features | None) -> bool:
     return isinstance(spec, OneHot) or (isinstance(spec, str) and split_choice(spec)[0] in ("one_hot", "onehot"))
 
 
-def make_features(spec: str | Features | None, space: spaces.Space, n_scores: int = 1, adaptive: bool = True) -> Features:
+def make_features(spec: str | Features | None, space: spaces.Space, n_scores: int = 1, adaptive: bool = True, compress: bool = True) -> Features:
     """Build the features that ``spec`` names, or copy the user's own. None chooses by the space.
 
     :param n_scores: the number of actions, by which d multiplies
-    :param adaptive: whether unbounded entries are scaled by running statistics, or left as they are
+    :param adaptive: whether unbounded entries are scaled by what is seen of them, or left as they are
+    :param compress: see ``UnitBox``
     """
     if isinstance(spec, Features):
         return deepcopy(spec)
     spec = default_features(space) if spec is None else spec
+    unit_box = partial(UnitBox, space, adaptive, compress=compress)
     match split_choice(spec) if isinstance(spec, str) else None:
         case (_, []) if is_table(spec):
             return OneHot(space, n_scores)
         case ("linear", []):
-            return Linear(UnitBox(space, adaptive), n_scores)
+            return Linear(unit_box(), n_scores)
         case ("fourier", [order]):
-            return Fourier(UnitBox(space, adaptive), n_scores, integer("The order in features 'fourier:order'", order))
+            return Fourier(unit_box(), n_scores, integer("The order in features 'fourier:order'", order))
         case ("rff" | "zoomed_rff" as name, [size, *rest]) if len(rest) < 2:
             frequency = number("The frequency in features 'rff:n,frequency'", rest[0] if rest else 2.0, above=True)
-            inputs = UnitBox(space, adaptive, None if name == "rff" else _LARGEST_ZOOM)
+            inputs = unit_box(None if name == "rff" else _LARGEST_ZOOM)
             return RandomFourier(inputs, n_scores, integer("n in features 'rff:n'", size), frequency)
         case ("tiles", [*counts]) if len(counts) < 3:
             n_tilings, n_tiles = (integer("Each number in features 'tiles:…'", n, high=1024) for n in [*counts, 8, 8][:2])
-            return Tiles(UnitBox(space, adaptive), n_scores, n_tilings, n_tiles)
+            return Tiles(unit_box(), n_scores, n_tilings, n_tiles)
     raise ValueError(
         "features must be 'one_hot', 'linear', 'fourier:order', 'rff:n[,frequency]', 'zoomed_rff:n[,frequency]', "
         f"'tiles[:n_tilings[,n_tiles]]', or a StateFeatures or JointFeatures object; got {spec!r}"

@@ -8,14 +8,17 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_ampo.arrays import Array, cast, clip, namespace
-from sb3_ampo.features.scaling import RunningMoments
+from sb3_ampo.features.scaling import with_log_tails
 
 # Many envs write "no bound" as float32's largest number.
 _LARGEST_TRUE_BOUND = 1e6
 # An unbounded entry is scaled so that this many standard deviations reach ±1.
 _DEVIATIONS = 3.0
-# The scaling in use follows the running statistics only once they have drifted this far, as a share of its range.
-_DRIFT = 0.25
+# ±1 is at most this many times the lower quartile of an entry's moves, times the share of steps on which it moves.
+# That is further than three deviations for an ordinary entry, and keeps a rare large value from drowning the small ones.
+_QUARTILES = 15.0
+# Bounds that would hold an entry to less than this share of its due size are placeholders.
+_LEAST_SHARE = 0.25
 
 
 def leaves(space: spaces.Space) -> list[Any]:
@@ -57,45 +60,71 @@ class Flatten(nn.Module):
 
 
 class UnitBox(nn.Module):
-    """Flattens observations and scales them to about [−1, 1]: by their bounds, or else by running statistics.
+    """Flattens observations and scales them to about [−1, 1]: by their bounds, or else by the first batch in which they vary.
 
-    :param zoom: if given, bounded entries follow the statistics too, magnified at most this many times
+    A scale is set once, since fixed features under another scale could not express the policy that was learned.
+
+    :param zoom: if given, bounded entries are scaled by that batch too, and as a rule magnified at most this many times
+    :param compress: whether values beyond ±1 grow as a logarithm, so that any later range stays within reach
     """
 
     largest_gain: th.Tensor
     centre: th.Tensor
     gain: th.Tensor
     bounded: th.Tensor
+    centred: th.Tensor  # 1 once a batch has been seen
+    settled: th.Tensor  # 1 for each entry whose scale is set
 
-    def __init__(self, space: spaces.Space, adaptive: bool, zoom: float | None = None) -> None:
+    def __init__(self, space: spaces.Space, adaptive: bool, zoom: float | None = None, compress: bool = True) -> None:
         super().__init__()
         low, high = bounds(space)
         bounded = (np.maximum(-low, high) < _LARGEST_TRUE_BOUND) & (high > low)
         low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        self.size = len(low)
-        self.adaptive = adaptive
+        self.size, self.compress = len(low), compress
+        fixed = (bounded & (zoom is None)) | (not adaptive)
+        self.has_tails = compress and not fixed.all()
         self.flatten = Flatten(space, "float32")
-        self.moments = RunningMoments((self.size,))
-        self.register_buffer("bounded", th.as_tensor(bounded & (zoom is None)), persistent=False)
+        self.register_buffer("bounded", th.as_tensor(bounded), persistent=False)
         largest_gain = np.where(bounded, 2 * (zoom or 1) / (high - low), np.finfo(np.float32).max)
         self.register_buffer("largest_gain", th.as_tensor(largest_gain, dtype=th.float32), persistent=False)
-        self.register_buffer("centre", th.as_tensor((low + high) / 2, dtype=th.float32))
-        self.register_buffer("gain", th.as_tensor(2 / (high - low), dtype=th.float32))
+        for name, start in {"centre": (low + high) / 2, "gain": 2 / (high - low), "centred": 0, "settled": fixed}.items():
+            self.register_buffer(name, th.as_tensor(start, dtype=th.float32))
 
     def forward(self, observations: Any) -> Array:
-        return (self.flatten.forward(observations) - self.centre) * self.gain
+        values = (self.flatten.forward(observations) - self.centre) * self.gain
+        return with_log_tails(values, 1.0) if self.has_tails else values
 
-    def clipped(self, observations: Any) -> Array:
-        return clip(self.forward(observations), -1.0, 1.0)
+    def confined(self, observations: Any) -> Array:
+        """Within [−1, 1]. An unbounded entry is squashed, and keeps its order."""
+        values = self.forward(observations)
+        if self.compress:
+            values = namespace(values).where(self.bounded, values, values / (1 + abs(values)))
+        return clip(values, -1.0, 1.0)
+
+    def hold(self) -> None:
+        """Something was learned on the present scaling. If no batch has shaped it yet, none will."""
+        if self.centred < 0.5:
+            self.settled.fill_(1)
 
     def adapt(self, observations: Any) -> bool:
-        if not self.adaptive or self.bounded.all():
+        """An entry that varies for the first time has been 0 until now, so its new scale changes no earlier state."""
+        unset = self.settled < 0.5
+        if not unset.any():
             return False
-        self.moments.update(self.flatten(observations))
-        centre = th.where(self.bounded, self.centre, self.moments.mean)
-        gain = th.where(self.bounded, self.gain, (self.moments.gain / _DEVIATIONS).minimum(self.largest_gain))
-        if th.maximum((gain / self.gain).log().abs(), (centre - self.centre).abs() * self.gain).max() < _DRIFT:
-            return False
-        self.centre.copy_(centre)
-        self.gain.copy_(gain)
-        return True
+        values, first = self.flatten(observations).double(), bool(self.centred < 0.5)
+        if first:
+            self.centre.copy_(th.where(unset, values.median(0).values, self.centre))
+            self.centred.fill_(1)
+        moves = values - self.centre
+        unset &= moves.ne(0).any(0)
+        gain = 1 / _reach(moves[:, unset])
+        self.gain[unset] = gain.minimum(self.largest_gain[unset].maximum(_LEAST_SHARE * gain)).float().nan_to_num()
+        self.settled[unset] = 1
+        return first or bool(unset.any())
+
+
+def _reach(moves: th.Tensor) -> th.Tensor:
+    """For each column of distances from the centre, the one that is to become 1."""
+    ordered, n_moves = moves.abs().sort(0).values, moves.ne(0).sum(0)
+    quartile = ordered.gather(0, (len(moves) - n_moves + n_moves // 4)[None])[0]
+    return (_DEVIATIONS * moves.square().mean(0).sqrt()).minimum(_QUARTILES * quartile * n_moves / len(moves))

@@ -3,10 +3,16 @@
 import torch as th
 from torch import nn
 
-from sb3_ampo.arrays import Array, cast
+from sb3_ampo.arrays import Array, cast, clip, namespace
 
 _OUTLIER_DEVIATIONS = 20.0
 _USUAL_SHARE = 0.9
+
+
+def with_log_tails(values: Array, knee: Array | float, slope: Array | float = 1.0) -> Array:
+    """The identity within ±``knee``, and a logarithm beyond: different values stay different, and all stay small."""
+    inner = clip(values, -knee, knee)
+    return inner + slope * namespace(values).arcsinh(values - inner)
 
 
 class RunningMoments(nn.Module):

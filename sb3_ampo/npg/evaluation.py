@@ -6,7 +6,10 @@ import numpy as np
 import torch as th
 
 from sb3_ampo.common.overrides import overrides
+from sb3_ampo.features.base import Active
+from sb3_ampo.learning.replay import contradiction
 from sb3_ampo.learning.heads import TableHead, policy_at
+from sb3_ampo.learning.heads.exploration import bound_gaps
 from sb3_ampo.learning.transitions import LEAST_LOG_PROB, Estimates, Transitions
 from sb3_ampo.npg import oracles
 from sb3_ampo.npg.design import Block, Design
@@ -57,8 +60,18 @@ class Batch:
     def retrace(self) -> th.Tensor:
         """Cut each trace by min(1, π/μ) from now on, as replayed rows need, and give the returns under the last Q."""
         self.traces = self.traces * retrace_cuts(self.log_probs - self.transitions.log_probs)
-        advantages = self.table.contrast(self.transitions.choices) * self.current_q_values()
-        return self.returns(self.values + advantages.sum((1, 2)), self.values)
+        return self.returns(self.q_taken(), self.values)
+
+    def q_taken(self) -> th.Tensor:
+        return self.values + (self.table.contrast(self.transitions.choices) * self.current_q_values()).sum((1, 2))
+
+    def contradiction(self, returns: th.Tensor, n_latest: int) -> float:
+        """How far the latest rollout contradicts the oldest replayed rows. Over all of them the last fit's errors cancel."""
+        if len(returns) == n_latest:
+            return 0.0
+        states = self.value_features.indices if isinstance(self.value_features, Active) else self.value_features
+        keys = th.cat([states[: 2 * n_latest].double(), self.transitions.choices[: 2 * n_latest].double()], 1)
+        return contradiction(keys, (returns - self.q_taken())[: 2 * n_latest], n_latest)
 
     def value_block(self) -> Block:
         return Block.of(self.value_features, th.ones_like(self.values[:, None]))
@@ -67,13 +80,21 @@ class Batch:
         """Rows Σₐ mix(a)·x(s, a)."""
         return Block.of(self.features, self.policy.layout.flatten(mix) if self.policy.features.joint else mix.flatten(1))
 
+    def bound_gaps(self, stray_share: float) -> None:
+        """Lift a table's scores, on the states of this batch, so that an action which was given up can come back."""
+        theta, states = self.policy.theta, self.features.indices[:, 0]
+        scores = theta[states].reshape(self.table.scores.shape)
+        lifted = bound_gaps(self.table, scores, self.table.widest_gap(stray_share))
+        lifted = lifted if self.table.legal is None else th.where(self.table.legal, lifted, scores)
+        theta.scatter_reduce_(0, states[:, None].expand(-1, theta.shape[1]), lifted.flatten(1), "amax")
+
     def refit_to_new_features(self) -> None:
         """After the features' scaling has changed, find the weights that keep the policy, V and Q as they were."""
         policy, q_values = self.policy, self.policy.scores_from(self.features, self.policy.q_weights)
         self.features, self.value_features = policy.encode(self.transitions.observations)
         block = self.value_block()
         self.regress(block, policy.value_weights, self.values.cpu().numpy(), _REFIT_RIDGE)
-        for weights, kept in ((policy.theta, self.table.scores), (policy.q_weights, q_values)):
+        for weights, kept in ((policy.theta.detach(), self.table.scores), (policy.q_weights, q_values)):
             for column, targets in zip(weights.T, kept.flatten(1).T, strict=True):
                 self.regress(block, column[:, None], targets.cpu().numpy(), _REFIT_RIDGE)
 

@@ -1,6 +1,7 @@
 """The NPGLogLinear agent."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ampo.common.agent import MirrorDescentAlgorithm
+from sb3_ampo.common.agent import MirrorDescentAlgorithm, forget_lr_schedule
 from sb3_ampo.common.buffers import MIN_STEPS_PER_ENV, MirrorRolloutBuffer, bytes_per_step, check_memory
 from sb3_ampo.common.options import Option, check_schedule, share
 from sb3_ampo.descent import score_target
@@ -25,8 +26,14 @@ from sb3_ampo.parsing import choice, integer, number
 from sb3_ampo.schedules import Constant, ScheduleLike, make_schedule
 
 _TD_DEFAULTS = {"learning_rate": 1.0, "batch_size": 32, "n_epochs": 10}
+# No solved step adds more to a score, or a rare state's few samples would settle its policy for good.
+_LARGEST_MOVE = 3.0
 # An update's cost follows the number of scores that it replays.
 _DEFAULT_REPLAYED_SCORES = 2**19
+
+
+def _for_td(name: str) -> Callable[[Any], Any]:
+    return lambda model: _TD_DEFAULTS[name] if model.oracle == "td" else None
 
 
 def _refuse_gradient_clipping(name: str, value: Any) -> None:
@@ -51,6 +58,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
     :param ridge: the penalty that keeps ``"least_squares"`` and ``"lstd"`` finite, against the mean squared error
     :param ent_coef: τ, as a number or a schedule
     :param replay_size: steps of earlier rollouts on which ŵ is fitted too
+    :param stray_share: for a table, the probability that the bound on its gaps leaves to all but the best action; 0 is off
     :param baseline: fit Q as V(s) + wᵀ(x(s, a) − E_π x); if false, as the paper's wᵀx(s, a)
     :param first_action: ``"uniform"`` draws each episode's first action uniformly, and not from the ``"policy"``
     :param learning_rate: for ``"td"`` only, relative to the features' squared norm (1.0)
@@ -64,13 +72,15 @@ class NPGLogLinear(MirrorDescentAlgorithm):
 
     features = Option[str | Features | None](fixed=True)
     oracle = Option[str](partial(choice, known=oracles.ORACLES))
-    ridge = Option[float | None](partial(number, above=True), optional=True)
+    ridge = Option[float | None](partial(number, above=True), default=lambda model: None if model.oracle == "td" else model._defaults.ridge)
+    stray_share = Option[float](share, default=lambda model: model._defaults.stray_share)
+    learning_rate: Any = Option(check_schedule, default=_for_td("learning_rate"), apply=forget_lr_schedule)
     gamma: Any = Option(share, default=lambda model: model._defaults.gamma)
     ent_coef: Any = Option(_check_ent_coef, default=lambda model: model._default_ent_coef())
     replay_size = Option[int](partial(integer, low=0), default=lambda model: model._default_replay_size())
     first_action: Any = Option(partial(choice, known=("policy", "uniform")))
-    batch_size = Option[int | None](integer, optional=True)
-    n_epochs = Option[int | None](integer, optional=True)
+    batch_size = Option[int](integer, default=_for_td("batch_size"))
+    n_epochs = Option[int](integer, default=_for_td("n_epochs"))
     max_grad_norm: Any = Option(_refuse_gradient_clipping, optional=True)
 
     LITERAL: ClassVar[dict[str, Any]] = {
@@ -78,6 +88,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         "baseline": False,
         "ent_coef": 0.0,
         "replay_size": 0,
+        "stray_share": 0.0,
         "state_weighting": "discounted",
         "first_action": "uniform",
     }
@@ -97,6 +108,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         ridge: float | None = None,
         ent_coef: ScheduleLike | None = None,
         replay_size: int | None = None,
+        stray_share: float | None = None,
         normalize_advantage: bool = True,
         baseline: bool = True,
         state_weighting: str = "visits",
@@ -122,6 +134,8 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         for name in ["ridge"] if self.oracle == "td" else _TD_DEFAULTS:
             if getattr(self, name):  # a learning rate of 0 passes: the Zoo loads every model with it
                 raise ValueError(f"{name} has no effect with oracle={self.oracle!r}; step_size sets the policy's step")
+        if self.stray_share and not is_table(self.features):
+            raise ValueError("stray_share needs features='one_hot', where each state has scores of its own")
         step_bytes = 8 * self.policy.numbers_per_step
         check_memory(f"n_steps={self.n_steps:,} with these features", step_bytes * self.n_steps * self.n_envs)
         step_bytes += bytes_per_step(self.observation_space, self.policy.layout)
@@ -147,11 +161,8 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         n_steps = self._defaults.replayed_rollouts * self.n_steps * self.n_envs
         return min(n_steps, _DEFAULT_REPLAYED_SCORES // self.policy.layout.real.numel())
 
-    def _td_option(self, name: str) -> Any:
-        return _TD_DEFAULTS[name] if getattr(self, name) is None else getattr(self, name)
-
     def lr_schedule(self, progress_remaining: float) -> float:
-        return make_schedule(self._td_option("learning_rate"), "learning_rate")(progress_remaining, self.steps.n_iterations)
+        return 0.0 if self.learning_rate is None else super().lr_schedule(progress_remaining)
 
     def _make_policy(self) -> LinearPolicy:
         if self.features is None:  # saved by name, in case the default changes
@@ -164,13 +175,17 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         policy = self.policy
         request = self.steps.request(self._step_schedule(defaults.DIVERGENCE), self._current_progress_remaining)
         batch, returns, edits = self._draw_batch(rollout, may_adapt=request.amount > 0)  # π^t
+        contradiction = batch.contradiction(returns, len(rollout))
         returns = self._fit_q(QRegression.of(batch, self.baseline, edits), returns + edits)  # ŵ
         step, unit = self._choose_step(request, batch, returns)  # η_t
         if step.size > 0:
             ent_coef = make_schedule(self.ent_coef, "ent_coef")(self._current_progress_remaining, self.steps.n_iterations)
             policy.theta.copy_(score_target(policy.theta, policy.q_weights / unit, step.size, ent_coef))
+            if self.stray_share:
+                batch.bound_gaps(self.stray_share)
         new_scores = batch.scores() if step.size > 0 else batch.table.scores
         self.steps.review(self.logger, step, batch.table, new_scores)
+        self.replay.forget(contradiction**3)
         self._n_updates += 1
 
     @th.no_grad()
@@ -186,7 +201,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         batch = self._evaluate(rollout)
         estimates = batch.estimates()
         edits = self.rollout_buffer.settle(estimates) - estimates.returns
-        if may_adapt and self.policy.features.adapt(rollout.observations):
+        if may_adapt and self.policy.adapt_features(rollout.observations):
             batch.refit_to_new_features()
         rollout.log_probs[:] = estimates.log_probs
         drawn = self.replay.draw(rollout, self.replay_size, self.rng)
@@ -213,7 +228,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
     def _td(self, problem: oracles.Evaluation) -> np.ndarray:
         learning_rate = self.lr_schedule(self._current_progress_remaining)
         self.logger.record("train/learning_rate", learning_rate)
-        return oracles.td(problem, learning_rate, self._td_option("batch_size"), self._td_option("n_epochs"), self.rng)
+        return oracles.td(problem, learning_rate, self.batch_size, self.n_epochs, self.rng)
 
     def _choose_step(self, request: Request, batch: Batch, returns: th.Tensor) -> tuple[Step, float]:
         """η, and the unit of the advantages that it multiplies."""
@@ -221,6 +236,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         spread = old.advantage_spread(q_values, returns - batch.current_values())
         unit = spread if self.normalize_advantage and spread > 0 else 1.0
         # Advantages cannot be clipped here, so those of actions that the policy has given up bound the step too.
-        widest = max(spread, math.sqrt(old.mean(old.uniform() * old.advantages(q_values).double() ** 2)))
+        advantages = old.advantages(q_values).double()
+        widest = max(spread, math.sqrt(old.mean(old.uniform() * advantages**2)), advantages.abs().max().item() / _LARGEST_MOVE)
         # With no spread there is no unit: a step sized for rounding errors would let `ent_coef` erase θ.
         return self.steps.choose(request, old, q_values / unit, widest / unit if spread > 0 else 0.0), unit

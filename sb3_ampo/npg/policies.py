@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import ProjectionPolicy
 from sb3_ampo.features import Features, JointFeatures, make_features
 from sb3_ampo.features.base import Active
-from sb3_ampo.features.builtin import MAX_WEIGHTS, BuiltinFeatures, default_features
+from sb3_ampo.features.builtin import MAX_WEIGHTS, BuiltinFeatures, ScaledFeatures, default_features
 from sb3_ampo.parsing import flag, refuse_unknown
 from sb3_ampo.spaces.observations import map_leaves
 
@@ -30,7 +31,7 @@ def combine(features: Array | Active, weights: Array) -> Array:
 
 
 class LinearPolicy(ProjectionPolicy):
-    """:param normalize_observations: whether built-in features scale unbounded entries by running statistics"""
+    """:param normalize_observations: whether built-in features scale unbounded entries by what is seen of them"""
 
     q_weights: th.Tensor
     value_weights: th.Tensor
@@ -48,14 +49,14 @@ class LinearPolicy(ProjectionPolicy):
         **unknown: Any,
     ) -> None:
         refuse_unknown("LinearPolicy, which has no neural network,", unknown, ["normalize_observations"], TypeError)
-        chosen = Architecture.for_actions(action_space, n_bins) if architecture is None else Architecture(**architecture)
+        chosen = replace(Architecture.for_actions(action_space, n_bins), encoders={"": "compressed"}) if architecture is None else Architecture(**architecture)
         super().__init__(observation_space, action_space, "entropy", n_bins, chosen)
         observation_space = self.observation_space
         n_scores = self.layout.n_scores
         self.normalize_observations = flag("normalize_observations", normalize_observations)
         # In a tuple, so that a user's module is not registered a second time.
         self._features_spec = (default_features(observation_space) if features is None else features,)
-        self.features = make_features(self._features_spec[0], observation_space, n_scores, self.normalize_observations)
+        self.features = make_features(self._features_spec[0], observation_space, n_scores, self.normalize_observations, compress=bool(chosen.encoders))
         shape = (self.features.n_features, 1 if self.features.joint else n_scores)
         if shape[0] * shape[1] > MAX_WEIGHTS:
             raise ValueError(f"These features have d = {shape[0] * shape[1]:,}; the limit is {MAX_WEIGHTS:,}")
@@ -94,15 +95,27 @@ class LinearPolicy(ProjectionPolicy):
     def predict_values(self, obs: PyTorchObs) -> th.Tensor:
         return combine(self.encode(obs)[1], self.value_weights)
 
+    def evaluate_actions(self, obs: PyTorchObs, actions: Any, action_masks: Any = None) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """θ is a plain array to its readers, until a loop such as behaviour cloning's asks here for its gradient."""
+        if th.is_grad_enabled():
+            self.theta.requires_grad_()
+        return super().evaluate_actions(obs, actions, action_masks)
+
+    def adapt_features(self, obs: PyTorchObs) -> bool:
+        """Show the features a batch, and say whether they changed."""
+        if isinstance(self.features, ScaledFeatures) and self.theta.any():
+            self.features.inputs.hold()
+        return self.features.adapt(obs)
+
     def update_statistics(self, obs: PyTorchObs) -> None:
-        self.features.adapt(obs)
+        self.adapt_features(obs)
 
     def scorer(self) -> Callable[[Any], np.ndarray]:
         if not (isinstance(self.features, BuiltinFeatures) and is_stock(self.features)) or overrides(
             self, "scores", "scores_from"
         ):
             return super().scorer()
-        encode, theta = numpy_twin(self.features).forward, self.theta.cpu().numpy()
+        encode, theta = numpy_twin(self.features).forward, self.theta.numpy(force=True)
         shape = (-1, *self.layout.table_shape)
         return lambda obs: combine(encode(obs), theta).reshape(shape)
 

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from sb3_ampo.arrays import Array, cast, clip, namespace
+from sb3_ampo.arrays import Array, cast, namespace
 from sb3_ampo.common.extractors import channels_first, has_channels_last
-from sb3_ampo.features.scaling import RunningMoments
+from sb3_ampo.features.scaling import RunningMoments, with_log_tails
 from sb3_ampo.spaces.observations import categories, keyed_spaces
 
 MAX_ONE_HOT = 1_000_000
@@ -78,8 +78,7 @@ class StandardisingEncoder(RunningMoments):
         return self._compress(self.standardise(observations))
 
     def _compress(self, values: Array) -> Array:
-        inner = clip(values, -self.knee, self.knee)
-        return inner + self.tail_slope * namespace(values).arcsinh(values - inner)
+        return with_log_tails(values, self.knee, self.tail_slope)
 
     def adapt(self, observations: th.Tensor) -> Drift:
         mean, gain = self.mean.clone(), self.gain.clone()

@@ -93,6 +93,10 @@ class TableHead(Head):
     def score_unit(self) -> float:
         return self.mirror_map.score_unit(self.layout.width)
 
+    def widest_gap(self, stray_share: float) -> float:
+        """The gap below the best score that leaves about this probability to all the other choices."""
+        return self.score_unit() * math.log(max(self.layout.width - 1, 1) / stray_share)
+
     def share_with_a_choice(self) -> float:
         if self.legal is None:
             return 1.0
@@ -112,7 +116,7 @@ class TableHead(Head):
             decay = solve_decay(few, partial(decayed, few), s.entropy_floor, s.entropy_ceiling, s.max_decay)
         targets = decayed(self, decay)
         if s.stray_share > 0:
-            targets = bound_gaps(self, targets, self.score_unit() * math.log(max(self.layout.width - 1, 1) / s.stray_share))
+            targets = bound_gaps(self, targets, self.widest_gap(s.stray_share))
         # The noise goes in after the bound, which would otherwise cut off one side of it.
         return self.only_legal(
             targets + score_target(th.zeros(()), th.as_tensor(q.sampled_error), step_size, s.ent_coef)
