@@ -6,19 +6,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sb3_ampo.ampo import AMPO
     from sb3_ampo.common.extractors import GridExtractor
+    from sb3_ampo.common.grid_extractors import CodeExtractor, PairExtractor
     from sb3_ampo.mdpo import MDPO
     from sb3_ampo.npg import NPGLogLinear
     from sb3_ampo.spaces.structure import FlattenStructure
     from sb3_ampo.spaces.vector_envs import BatchedEnv
 
 __version__ = "0.2.0"
-__all__ = ["AMPO", "MDPO", "BatchedEnv", "FlattenStructure", "GridExtractor", "NPGLogLinear"]
+__all__ = ["AMPO", "MDPO", "BatchedEnv", "CodeExtractor", "FlattenStructure", "GridExtractor", "NPGLogLinear", "PairExtractor"]
 
 _HOMES = {
     "AMPO": "ampo",
     "MDPO": "mdpo",
     "NPGLogLinear": "npg",
     "GridExtractor": "common.extractors",
+    "CodeExtractor": "common.grid_extractors",
+    "PairExtractor": "common.grid_extractors",
     "BatchedEnv": "spaces.vector_envs",
     "FlattenStructure": "spaces.structure",
 }

@@ -256,6 +256,7 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         rollout = self.rollout_buffer.rollout()
         with blaming_huge_observations(self.rollout_buffer.observations), rollback_on_failure(self):
             self._update(rollout)
+            self.policy.refuse_ignored_overrides(rollout.observations, rollout.choices)  # once outputs are not all 0
             self.steps.advance(len(rollout))
         self.replay.add(rollout, self._replay_capacity())
         options.publish_options(self)

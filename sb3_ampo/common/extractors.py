@@ -26,9 +26,12 @@ def is_large_image(shape: tuple[int, ...]) -> bool:
 
 
 class ImageExtractor(NatureCNN):
-    """NatureCNN for images that are scaled already, in any dtype, with their channels at either end."""
+    """NatureCNN for images that are scaled already, in any dtype, with their channels at either end.
 
-    def __init__(self, observation_space: spaces.Space, features_dim: int = 512) -> None:
+    :param normalized_image: what NatureCNN needs to be told of such images. It is always so here
+    """
+
+    def __init__(self, observation_space: spaces.Space, features_dim: int = 512, normalized_image: bool = True) -> None:
         shape = observation_space.shape or ()
         super().__init__(spaces.Box(0, 1, channels_first(shape)), features_dim, normalized_image=True)
         self.channels_last = has_channels_last(shape)
@@ -42,6 +45,7 @@ class GridExtractor(BaseFeaturesExtractor):
 
     :param channels_last: where the channels are. None picks the axis that is not part of the square, or else the shorter end
     :param layer_norm: normalise the dense layer before its ReLU, so that a rare reward's large gradient cannot kill every unit
+    :param normalized_image: NatureCNN's switch for images that are not bytes. This extractor takes those either way
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class GridExtractor(BaseFeaturesExtractor):
         n_filters: int = 16,
         channels_last: bool | None = None,
         layer_norm: bool = False,
+        normalized_image: bool = True,
     ) -> None:
         super().__init__(observation_space, integer("features_dim", features_dim))
         shape = observation_space.shape or ()

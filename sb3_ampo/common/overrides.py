@@ -1,5 +1,9 @@
 """Telling a module that a user has changed from one that a fast path can stand in for."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 from torch import nn
 from torch.optim import optimizer as optimizers
 
@@ -11,6 +15,12 @@ def overrides(module: object, *methods: str) -> bool:
     own, ancestors = ([], module.__mro__) if isinstance(module, type) else ([vars(module)], type(module).__mro__)
     foreign = [*own, *(vars(cls) for cls in ancestors if not cls.__module__.startswith(_OURS))]
     return any(name in namespace for namespace in foreign for name in methods)
+
+
+def stock_method(module: object, name: str) -> Callable[..., Any]:
+    """The method that ``module`` would have if nobody had replaced it."""
+    owner = next(cls for cls in type(module).__mro__ if cls.__module__.startswith(_OURS) and name in vars(cls))
+    return partial(vars(owner)[name], module)
 
 
 def has_hooks(module: nn.Module) -> bool:

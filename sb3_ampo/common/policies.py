@@ -10,14 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import get_device, obs_as_tensor
 
 from sb3_ampo.arrays import numpy_twin
 from sb3_ampo.common.architecture import Architecture
 from sb3_ampo.common.distribution import GaussianDistribution, ProjectedDistribution
-from sb3_ampo.common.overrides import overrides
+from sb3_ampo.common.overrides import overrides, stock_method
 from sb3_ampo.learning.randomness import make_generator, uniform_like
 from sb3_ampo.migration import FORMAT_VERSION, upgrade_policy
 from sb3_ampo.mirror_maps import Entropy, MirrorMap, make_mirror_map
@@ -26,13 +26,17 @@ from sb3_ampo.spaces.actions import as_columns, sample_choices
 from sb3_ampo.spaces.box import BoxLayout
 from sb3_ampo.spaces.components import Bins
 from sb3_ampo.spaces.masks import MASK_KEY, holds_masks, legal_in_observation
-from sb3_ampo.spaces.observations import check_observations, count, leaf_spaces
+from sb3_ampo.spaces.observations import check_observations, count, leaf_spaces, take
 from sb3_ampo.spaces.structure import by_path, flat_space
 
 Observation: TypeAlias = Any  # an array, or a dict or tuple in the form of the env's space
 AnyDistribution: TypeAlias = ProjectedDistribution | GaussianDistribution
 
 
+_CHECKED_ROWS = 256
+
+
+@ActorCriticPolicy.register  # libraries such as `imitation` look for this class before they call `evaluate_actions`
 class ProjectionPolicy(BasePolicy):
     """π(·|s) is the mirror map's projection of ``scores(s)``, one for each action component."""
 
@@ -145,6 +149,23 @@ class ProjectionPolicy(BasePolicy):
         """Values, log-probabilities and entropies, with gradients, for actions as the env takes them."""
         distribution = self.get_distribution(obs, action_masks)
         return self.predict_values(obs), distribution.log_prob(actions), distribution.entropy()
+
+    @th.no_grad()
+    def refuse_ignored_overrides(self, obs: PyTorchObs, choices: th.Tensor) -> None:
+        """Updates call neither of these two methods, so an override may watch their results but not change them."""
+        rows = slice(None, None, -(-len(choices) // _CHECKED_ROWS))
+        for name in ("predict_values", "evaluate_actions"):
+            if not overrides(self, name):
+                continue
+            arguments = [take(obs, rows), *([self.layout.to_env(choices[rows])] if name == "evaluate_actions" else [])]
+            found, stock = (method(*arguments) for method in (getattr(self, name), stock_method(self, name)))
+            try:
+                th.testing.assert_close(found, stock, equal_nan=True)
+            except (AssertionError, TypeError):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} changes the results, but an update does not call it. Override scores, "
+                    "extract_features or _build_mlp_extractor instead"
+                ) from None
 
     @staticmethod
     def choose(probabilities: th.Tensor, deterministic: bool, rng: np.random.Generator | None = None) -> th.Tensor:
