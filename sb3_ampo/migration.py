@@ -200,7 +200,10 @@ def _upgrade_weights(state: Any, architecture: dict[str, Any], version: int) -> 
         state._metadata[""].update(trained_with_masks=bool(state.pop("trained_with_masks")), observation_masks=False)
     if (moments := "features.inputs.moments.") + "n_seen" in state:  # the scaling followed them, and now stays
         seen = {name: state.pop(moments + name) for name in ("n_seen", "mean", "variance", "gain")}["n_seen"] > 0
-        state["features.inputs.centred"], state["features.inputs.settled"] = seen.float(), th.ones_like(state["features.inputs.gain"])
+        state["features.inputs.centred"], state["features.inputs.settled"] = (
+            seen.float(),
+            th.ones_like(state["features.inputs.gain"]),
+        )
     for index, (key, kind) in enumerate(architecture.get("encoders", {}).items()):
         prefix = f"encoder.encoders.{index}." if key else "encoder."
         if kind == "standard":  # a clip at 5 deviations, which the next update of the statistics opens

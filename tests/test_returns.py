@@ -51,3 +51,13 @@ def test_discounted_state_weights_follow_episodes_across_rollouts(agent):
     model = build(agent, Scripted([0] * 5), n_steps=4, gamma=0.5, state_weighting="discounted").learn(8)
     weights = model.rollout_buffer.rollout().state_weights(model.state_weighting, model.gamma)  # steps 4, 0, 1 and 2
     th.testing.assert_close(weights / weights[1], th.tensor([1 / 16, 1, 1 / 2, 1 / 4]))
+
+
+@every_agent
+def test_discounted_state_weights_are_finite_deep_inside_an_episode(agent):
+    model = build(
+        agent, Scripted([1.0] * 1000, observe=lambda step: step % 5), gamma=0.01, state_weighting="discounted"
+    ).learn(256)
+    weights = model.rollout_buffer.rollout().state_weights("discounted", 0.01)
+    np.testing.assert_allclose(weights[:2], [0.99, 0.0099], rtol=1e-4)
+    assert model.policy.predict_values(th.ones(1, 1)).isfinite()

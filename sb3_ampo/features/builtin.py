@@ -161,7 +161,9 @@ def is_table(spec: str | Features | None) -> bool:
     return isinstance(spec, OneHot) or (isinstance(spec, str) and split_choice(spec)[0] in ("one_hot", "onehot"))
 
 
-def make_features(spec: str | Features | None, space: spaces.Space, n_scores: int = 1, adaptive: bool = True, compress: bool = True) -> Features:
+def make_features(
+    spec: str | Features | None, space: spaces.Space, n_scores: int = 1, adaptive: bool = True, compress: bool = True
+) -> Features:
     """Build the features that ``spec`` names, or copy the user's own. None chooses by the space.
 
     :param n_scores: the number of actions, by which d multiplies

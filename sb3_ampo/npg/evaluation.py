@@ -7,9 +7,9 @@ import torch as th
 
 from sb3_ampo.common.overrides import overrides
 from sb3_ampo.features.base import Active
-from sb3_ampo.learning.replay import contradiction
 from sb3_ampo.learning.heads import TableHead, policy_at
 from sb3_ampo.learning.heads.exploration import bound_gaps
+from sb3_ampo.learning.replay import contradiction
 from sb3_ampo.learning.transitions import LEAST_LOG_PROB, Estimates, Transitions
 from sb3_ampo.npg import oracles
 from sb3_ampo.npg.design import Block, Design

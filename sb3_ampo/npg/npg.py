@@ -72,7 +72,9 @@ class NPGLogLinear(MirrorDescentAlgorithm):
 
     features = Option[str | Features | None](fixed=True)
     oracle = Option[str](partial(choice, known=oracles.ORACLES))
-    ridge = Option[float | None](partial(number, above=True), default=lambda model: None if model.oracle == "td" else model._defaults.ridge)
+    ridge = Option[float | None](
+        partial(number, above=True), default=lambda model: None if model.oracle == "td" else model._defaults.ridge
+    )
     stray_share = Option[float](share, default=lambda model: model._defaults.stray_share)
     learning_rate: Any = Option(check_schedule, default=_for_td("learning_rate"), apply=forget_lr_schedule)
     gamma: Any = Option(share, default=lambda model: model._defaults.gamma)

@@ -49,14 +49,20 @@ class LinearPolicy(ProjectionPolicy):
         **unknown: Any,
     ) -> None:
         refuse_unknown("LinearPolicy, which has no neural network,", unknown, ["normalize_observations"], TypeError)
-        chosen = replace(Architecture.for_actions(action_space, n_bins), encoders={"": "compressed"}) if architecture is None else Architecture(**architecture)
+        chosen = (
+            replace(Architecture.for_actions(action_space, n_bins), encoders={"": "compressed"})
+            if architecture is None
+            else Architecture(**architecture)
+        )
         super().__init__(observation_space, action_space, "entropy", n_bins, chosen)
         observation_space = self.observation_space
         n_scores = self.layout.n_scores
         self.normalize_observations = flag("normalize_observations", normalize_observations)
         # In a tuple, so that a user's module is not registered a second time.
         self._features_spec = (default_features(observation_space) if features is None else features,)
-        self.features = make_features(self._features_spec[0], observation_space, n_scores, self.normalize_observations, compress=bool(chosen.encoders))
+        self.features = make_features(
+            self._features_spec[0], observation_space, n_scores, self.normalize_observations, compress=bool(chosen.encoders)
+        )
         shape = (self.features.n_features, 1 if self.features.joint else n_scores)
         if shape[0] * shape[1] > MAX_WEIGHTS:
             raise ValueError(f"These features have d = {shape[0] * shape[1]:,}; the limit is {MAX_WEIGHTS:,}")
@@ -95,7 +101,9 @@ class LinearPolicy(ProjectionPolicy):
     def predict_values(self, obs: PyTorchObs) -> th.Tensor:
         return combine(self.encode(obs)[1], self.value_weights)
 
-    def evaluate_actions(self, obs: PyTorchObs, actions: Any, action_masks: Any = None) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    def evaluate_actions(
+        self, obs: PyTorchObs, actions: Any, action_masks: Any = None
+    ) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """θ is a plain array to its readers, until a loop such as behaviour cloning's asks here for its gradient."""
         if th.is_grad_enabled():
             self.theta.requires_grad_()

@@ -1,12 +1,17 @@
 """AMPO's update against the exact mirror-descent step, and what each option adds to it."""
 
+import math
+
 import numpy as np
 import pytest
+import torch as th
+from gymnasium import spaces
 from scipy import special
 
 from sb3_ampo import AMPO, MDPO, exact
-from tests.support.envs import Cue, MaskedBandit, build, plain
-from tests.support.exact_critics import bandit, with_exact_critic
+from sb3_ampo.ampo.joint_critic import GaussianCritic
+from tests.support.envs import Cue, MaskedBandit, build, build_incurious, plain
+from tests.support.exact_critics import bandit, make_critic_exact, with_exact_critic
 from tests.support.maps import BUILT_IN, ShiftedExp, Softplus
 from tests.support.runs import prefers_the_answers
 
@@ -73,14 +78,14 @@ def test_a_fixed_decay_shrinks_the_old_scores(monkeypatch):
 @pytest.mark.parametrize("spec", [*BUILT_IN, "hyperbolic:100", Softplus()])
 def test_every_map_learns_with_the_default_step(agent, spec):
     env = Cue()
-    model = build(agent, env, mirror_map=spec).learn(512)
+    model = build_incurious(agent, env, mirror_map=spec).learn(512)
     assert prefers_the_answers(model, env)
 
 
 @pytest.mark.parametrize("weighting", ["taken", "Policy", "uniform", "mixture: 0.3"])
 def test_every_regression_distribution_learns(weighting):
     env = Cue()
-    model = build(AMPO, env, action_weighting=weighting, state_weighting="discounted").learn(512)
+    model = build_incurious(AMPO, env, action_weighting=weighting, state_weighting="discounted").learn(512)
     assert prefers_the_answers(model, env)
 
 
@@ -89,3 +94,42 @@ def test_the_literal_options_switch_the_safeguards_off(monkeypatch):
         monkeypatch.delattr(f"sb3_ampo.learning.heads.table.{name}")
     model = build(AMPO, Cue(), **AMPO.LITERAL).learn(128)
     assert model.replay.size() == 0 and not model.averaging.lead.any()
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+def test_one_default_update_under_an_exact_critic(agent, monkeypatch):
+    """Its target is π·exp(ηA) at the wanted divergence, and the default fit moves the policy that way."""
+    mdp, uniform, seen, fit = exact.random_mdp(4, 3, gamma=0.6, seed=0), np.full((4, 3), 1 / 3), {}, agent._fit_scores
+    advantages = mdp.q_values(uniform) - mdp.values(uniform)[:, None]
+
+    def recording_fit(self, fitter, score, inputs, batch, targets, weights):
+        seen.update(states=batch.observations.ravel(), targets=targets[:, 0].double())
+        return fit(self, fitter, score, inputs, batch, targets, weights)
+
+    make_critic_exact(mdp, monkeypatch)
+    monkeypatch.setattr(agent, "_fit_scores", recording_fit)
+    model = agent("MlpPolicy", mdp.to_env(10), gamma=mdp.gamma, curiosity=0, seed=0).learn(1)
+    wanted, at_rows = model.logger.name_to_value["train/divergence_wanted"], advantages[seen["states"]]
+    step_size = math.sqrt(2 * wanted / at_rows.var(1).mean())  # KL ≈ η²·Var(A)/2
+    target = seen["targets"].softmax(-1).numpy()
+    np.testing.assert_allclose(target, special.softmax(step_size * at_rows, 1), atol=1e-4)
+    assert special.rel_entr(target, 1 / 3).sum(1).mean() == pytest.approx(wanted, rel=0.2)
+    learned = model.action_probabilities(np.arange(4)).astype(float)
+    learned /= learned.sum(1, keepdims=True)
+    assert np.corrcoef((learned - uniform).ravel(), advantages.ravel())[0, 1] > 0.7
+    assert (mdp.values(learned) > mdp.values(uniform)).all()
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+def test_a_gaussian_update_under_an_exact_critic(agent, monkeypatch):
+    """Q = −(a − 1)²/2, so the precision grows by η, and the mean moves toward 1 by that share of it."""
+    monkeypatch.setattr("sb3_ampo.ampo.ampo.fit_critic", lambda *_: 0.0)
+    monkeypatch.setattr(GaussianCritic, "normalised_q", lambda self, _, actions: -((actions[:, 0] / 2 - 1) ** 2) / 2)
+    sgd = {"net_arch": {"pi": [], "vf": [4]}, "optimizer_class": th.optim.SGD}
+    fit = {"n_steps": 1024, "batch_size": 1024, "n_epochs": 80, "learning_rate": 0.05, "policy_kwargs": sgd}
+    options = AMPO.LITERAL | fit | {"step_size": 0.1, "settings": AMPO.LITERAL["settings"] | {"score_rate": 1}}
+    model = build(agent, Cue(spaces.Discrete(1), spaces.Box(-50, 50, (1,))), **options)
+    first = model.policy.get_distribution(th.zeros(1)).distribution.stddev.item() ** -2
+    after = model.learn(1).policy.get_distribution(th.zeros(1)).distribution
+    assert after.mean.item() == pytest.approx(0.1 / (first + 0.1), rel=0.05)
+    assert after.stddev.item() ** -2 - first == pytest.approx(0.1, rel=0.2)

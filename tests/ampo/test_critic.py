@@ -6,7 +6,7 @@ import torch as th
 from sb3_ampo import AMPO, exact
 from sb3_ampo.ampo.evaluation import evaluate
 from sb3_ampo.learning.heads import policy_at
-from tests.support.envs import Cue, build
+from tests.support.envs import Cue, build, build_incurious
 from tests.support.runs import settings_of
 
 
@@ -28,7 +28,9 @@ def q_table(model, n_states):
 
 
 def test_retrace_on_replayed_data_equals_its_definition():
-    model = build(AMPO, exact.random_mdp(4, 3, seed=0).to_env(7), n_steps=30, step_size=1.0, replay_size=300).learn(30)
+    model = build_incurious(AMPO, exact.random_mdp(4, 3, seed=0).to_env(7), n_steps=30, step_size=1.0, replay_size=300).learn(
+        30
+    )
     data = model.replay.everything()
     s = settings_of(model.learn(270), gamma=0.9, gae_lambda=0.8, ratio_power=1, caution=0)
     batch = evaluate(model.policy, data, th.full((30,), 1 / 30), s, model.rng)

@@ -1,5 +1,7 @@
 """The critics that take a Box action as an input, against sums and integrals."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,9 +10,9 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_ampo import AMPO, MDPO
-from sb3_ampo.ampo.joint_critic import BinnedCritic
+from sb3_ampo.ampo.joint_critic import BinnedCritic, GaussianCritic
 from sb3_ampo.learning.heads import policy_at
-from tests.support.envs import Cue, build
+from tests.support.envs import Cue, build, build_incurious
 
 PLANE = spaces.Box(-1, 1, (2,))
 
@@ -62,5 +64,39 @@ class Together(gym.Env):
 
 @pytest.mark.parametrize(("agent", "n_bins"), [(AMPO, None), (MDPO, 5)])
 def test_two_joints_learn_to_move_together(agent, n_bins):
-    model = build(agent, Together(), n_bins=n_bins, n_steps=128).learn(2048)
+    model = build_incurious(agent, Together(), n_bins=n_bins, n_steps=128).learn(2048)
     assert model.predict(0, deterministic=True)[0].prod() > 0.3
+
+
+class Wavy(GaussianCritic):
+    @staticmethod
+    def q(first, second):
+        return th.sin(2 * first) + first * second - second**2
+
+    def normalised_q(self, features, actions):
+        return self.q(*(actions * self.extent / 2).T)
+
+
+def test_qs_slope_and_curvature_are_those_that_integration_gives():
+    """By Stein's lemma they are E[Q·ε] and E[Q·(ε² − 1)]. The bounds clip the second entry often."""
+    policy = build(AMPO, Cue(action_space=spaces.Box(np.float32([-9, -1]), np.float32([9, 1])))).policy
+    critic, mu, sigma = Wavy(1, policy.layout, [], nn.ReLU, False), th.tensor([0.3, 0.7]), th.tensor([0.6, 0.4])
+    noise = th.cartesian_prod(*[th.linspace(-6, 6, 401, dtype=th.float64)] * 2)
+    first, second = (mu + sigma * noise).T
+    weighted = (-noise.square().sum(1) / 2).softmax(0) * Wavy.q(first, second.clamp(-1, 1))
+    old = policy_at(policy, th.stack([mu, sigma.log()], -1).expand(50_000, 2, 2))
+    values, found = critic.action_values(th.zeros(50_000, 1), old, np.random.default_rng(0))
+    expected = th.stack([weighted @ noise, weighted @ (noise**2 - 1)], -1)
+    np.testing.assert_allclose(found.mean(0), expected, atol=0.015)
+    backup = critic.backup_values(th.zeros(50_000, 1), old, mu[None], np.random.default_rng(1))
+    np.testing.assert_allclose([values.mean(), backup.values.mean()], weighted.sum(), atol=0.01)
+    th.testing.assert_close(backup.q_taken[0], Wavy.q(*mu))
+
+
+def test_q_stays_as_it_was_when_the_policys_extent_grows():
+    policy = build(AMPO, Cue(action_space=spaces.Box(-50, 50, (2,)))).learn(64).policy
+    features, choices = th.randn(2, 9, 2)
+    before = policy.critic.q_taken(features, choices)
+    policy.critic.follow(replace(policy_at(policy, th.zeros(1, 2, 2)), extent=th.tensor([7.0, 2.0])))
+    assert before.std() > 0 and policy.critic.extent.tolist() == [7, 2]
+    th.testing.assert_close(policy.critic.q_taken(features, choices), before)

@@ -1,9 +1,19 @@
 """The options of AMPO and MDPO."""
 
+import numpy as np
 import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_ampo import AMPO
-from tests.support.envs import Cue, build
+from sb3_ampo import AMPO, MDPO
+from sb3_ampo.common.options import options_of
+from sb3_ampo.learning.fitting import Fitter
+from sb3_ampo.learning.replay import Replay
+from sb3_ampo.learning.settings import TUNED
+from tests.support.envs import Cue, build, build_incurious
+from tests.support.runs import settings_of, weights
 
 
 @pytest.mark.parametrize(
@@ -37,3 +47,95 @@ def test_assigned_options_that_clash_are_refused_before_any_step():
     with pytest.raises(ValueError, match="doubly_robust"):
         model.learn(64)
     assert model.num_timesteps == 0
+
+
+SPACES = [spaces.Discrete(3), spaces.Box(-1, 1, (2,))]
+OTHER_VALUES = {
+    "learning_rate": 0.0123, "batch_size": 17, "n_epochs": 23, "replay_ratio": 2.5, "gamma": 0.123, "gae_lambda": 0.123,
+    "ent_coef": 0.123, "score_decay": 0.123, "normalize_advantage": False, "advantage_clip": None, "baseline": False,
+    "action_weighting": "policy", "max_grad_norm": 0.123, "curiosity": 0.123, "step_size": 0.123, "replay_size": 0,
+    "state_weighting": "discounted", "doubly_robust": True,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+@pytest.mark.parametrize("space", SPACES, ids=str)
+def test_giving_everything_the_value_that_it_has_changes_nothing(agent, space):
+    usual = agent("MlpPolicy", make_vec_env(lambda: Cue(action_space=space), 4), seed=0)
+    policy, given = usual.policy, {option.name: getattr(usual, option.name) for option in options_of(agent)}
+    given["settings"] = {name: tuned[isinstance(space, spaces.Box)] for name, tuned in TUNED.items()}
+    given["policy_kwargs"] = {
+        "net_arch": policy.net_arch,
+        "critic": policy.architecture.critic,
+        "normalize_observations": True,
+    }
+    spelled_out = agent("MlpPolicy", make_vec_env(lambda: Cue(action_space=space), 4), **given)
+    assert th.equal(*(weights(model.learn(3 * 4 * usual.n_steps)) for model in (usual, spelled_out)))
+
+
+@pytest.mark.parametrize("space", SPACES, ids=str)
+def test_no_option_or_setting_switches_another(space):
+    def in_force(**options):
+        model = build(AMPO, Cue(action_space=space), **options)
+        shown = {option.name: getattr(model, option.name) for option in options_of(AMPO) if option.name != "settings"}
+        return shown | vars(settings_of(model))
+
+    usual = in_force()
+    changes = [(name, {name: value}) for name, value in OTHER_VALUES.items()]
+    for name, options in changes + [(name, {"settings": {name: 0.123}}) for name in TUNED]:
+        changed = {key for key, value in in_force(**options).items() if value != usual[key]}
+        assert changed == ({name, "robustness"} if name == "doubly_robust" else {name})
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """Makes a model, and tells of the first update's two fits: rows, rows in a minibatch, and the learning rate."""
+    seen, descend = [], Fitter._descend
+
+    def recording(self, *arguments):
+        seen.append((self.n_samples, self.batch_size, self.optimizer.param_groups[0]["lr"]))
+        return descend(self, *arguments)
+
+    def run(**options):
+        build_incurious(AMPO, Cue(), **options).learn(1)
+        return dict(zip(("critic", "scores"), np.array(seen[-2:]), strict=True))
+
+    monkeypatch.setattr(Fitter, "_descend", recording)
+    return run
+
+
+def test_more_epochs_and_a_higher_replay_ratio_are_more(fits):
+    for n_epochs, replay_ratio in ((4, 3), (8, 3), (8, 6)):
+        found = fits(n_epochs=n_epochs, replay_ratio=replay_ratio)
+        assert (found["scores"][0], found["critic"][0]) == (64 * n_epochs, 64 * replay_ratio)
+
+
+def test_the_scores_rate_follows_the_learning_rate(fits):
+    for rate in (1e-5, 6e-4, 3e-3):
+        found = fits(learning_rate=rate, settings={"score_rate": 0.5})
+        assert (found["critic"][2], found["scores"][2]) == pytest.approx((rate, rate / 2))
+
+
+def test_minibatches_are_sized_for_the_given_rollout(fits):
+    assert fits(n_steps=10)["critic"][1] == 10
+    short, long = (build(AMPO, Cue(), n_steps=n_steps) for n_steps in (None, 50_000))
+    assert long.batch_size > short.batch_size and long.n_epochs < short.n_epochs
+
+
+@pytest.mark.parametrize(("n_envs", "options"), [(256, {"n_steps": None}), (1, {"n_epochs": 1})])
+def test_a_replay_that_is_stored_is_drawn(n_envs, options, monkeypatch):
+    drawn, sample = [], Replay.sample
+    monkeypatch.setattr(Replay, "sample", lambda *arguments: drawn.append(sample(*arguments)) or drawn[-1])
+    model = build_incurious(AMPO, DummyVecEnv([Cue] * n_envs), **options)
+    model.learn(2 * n_envs * model.n_steps)
+    assert len(drawn[0]) == n_envs * model.n_steps
+
+
+def test_what_needs_bins_is_refused_on_a_gaussian_head():
+    model = build(AMPO, env := Cue(action_space=SPACES[1]))
+    with pytest.raises(ValueError, match="needs bins"):
+        model.mirror_map = "l2"
+    with pytest.raises(ValueError, match="needs bins"):
+        build(AMPO, env, action_weighting="uniform")
+    with pytest.raises(ValueError, match="need bins"):
+        model.predict(np.zeros(2), action_masks=np.ones(14))

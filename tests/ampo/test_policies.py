@@ -11,7 +11,7 @@ from torch import nn
 
 from sb3_ampo import AMPO, GridExtractor
 from sb3_ampo.common.extractors import ImageExtractor
-from tests.support.envs import Cue, build
+from tests.support.envs import Cue, build, build_incurious
 
 
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.GELU])
@@ -37,7 +37,7 @@ def test_custom_extractors(shared):
     extractor = {"features_extractor_class": Dense, "features_extractor_kwargs": {"features_dim": 8}}
     policy_kwargs = extractor | {"share_features_extractor": shared, "net_arch": {"pi": [16], "vf": [32]}}
     env = Cue()
-    model = build(AMPO, env, policy_kwargs=policy_kwargs).learn(512)
+    model = build_incurious(AMPO, env, policy_kwargs=policy_kwargs).learn(512)
     assert model.predict(np.array(env.cues), deterministic=True)[0].tolist() == [0, 2]
     assert sum(isinstance(module, Dense) for module in model.policy.modules()) == (1 if shared else 2)
     before = model.action_probabilities(np.array(env.cues))
@@ -77,7 +77,7 @@ def test_a_users_extractor_gets_the_inputs_that_ppo_gives_it(space):
 )
 def test_cnn_policy_takes_small_grids(space):
     env = Cue(space)
-    model = build(AMPO, env, policy="CnnPolicy").learn(384)
+    model = build_incurious(AMPO, env, policy="CnnPolicy").learn(384)
     assert isinstance(model.policy.features_extractor, GridExtractor)
     assert model.policy.features_extractor.convolution.in_channels == min(space.shape) * (13 if space.dtype == np.uint8 else 1)
     assert model.predict(np.array(env.cues), deterministic=True)[0].tolist() == [0, 2]

@@ -16,7 +16,7 @@ from sb3_ampo.ampo import MlpLstmPolicy
 from sb3_ampo.learning.memory import OBSERVATION, STATE
 from sb3_ampo.learning.transitions import Transitions
 from tests.support.callbacks import KeepBuffer
-from tests.support.envs import Cue, Scripted, build
+from tests.support.envs import Cue, Scripted, build, build_incurious
 from tests.support.runs import weights
 
 SMALL = {"lstm_hidden_size": 6, "n_lstm_layers": 2}
@@ -99,7 +99,7 @@ def test_predict_takes_and_gives_recurrent_ppos_states():
 )
 def test_other_spaces(policy, observation_space, action_space, tmp_path):
     env = make_vec_env(lambda: Cue(observation_space, action_space), 2)
-    model = build(AMPO, env, policy=policy, policy_kwargs=SMALL).learn(768)
+    model = build_incurious(AMPO, env, policy=policy, policy_kwargs=SMALL).learn(768)
     model.policy.save(tmp_path / "policy.pth")
     loaded = type(model.policy).load(tmp_path / "policy.pth", "cpu")
     for cue, answer in zip(env.envs[0].unwrapped.cues, env.envs[0].unwrapped.answers, strict=True):

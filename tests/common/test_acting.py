@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from sb3_ampo import AMPO, NPGLogLinear
 from tests.support.callbacks import At
-from tests.support.envs import Cue, build, every_agent
+from tests.support.envs import Cue, build, build_incurious, every_agent
 from tests.support.maps import Softplus
 
 
@@ -51,7 +51,7 @@ def forbidding_policies(base):
 def test_acting_honours_a_subclass(agent, way):
     base = agent.policy_aliases["LinearPolicy" if agent is NPGLogLinear else "MlpPolicy"]
     env, taken = Cue(), []
-    model = build(agent, env, policy=forbidding_policies(base)[way])
+    model = build_incurious(agent, env, policy=forbidding_policies(base)[way])
     model.learn(320, lambda variables, _: taken.extend(variables["actions"]) or True)
     assert set(taken) == {0, 1}
     assert model.rollout_buffer.actions.ravel().tolist() == taken[-64:]

@@ -8,7 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ampo import AMPO, NPGLogLinear
 from tests.support.callbacks import At
-from tests.support.envs import Cue, build, every_agent
+from tests.support.envs import Cue, build, build_incurious, every_agent
 from tests.support.runs import weights
 
 
@@ -36,7 +36,7 @@ def test_edited_returns_or_advantages_count(agent, options, column):
     def favour_action_1(model):
         getattr(model.rollout_buffer, column)[:] += 3 * (model.rollout_buffer.actions[..., 0] == 1)
 
-    model = build(agent, Cue(), **options).learn(640, At(favour_action_1))
+    model = build_incurious(agent, Cue(), **options).learn(640, At(favour_action_1))
     assert model.predict(np.array(Cue().cues), deterministic=True)[0].tolist() == [1, 1]
 
 
@@ -47,3 +47,9 @@ def test_the_buffers_inherited_methods_work():
     samples = buffer.sample(5)
     assert buffer.size() == 2
     assert (samples.observations.tolist(), samples.actions.tolist()) == ([[1, 2]] * 5, [[2]] * 5)
+
+
+@every_agent
+def test_too_many_actions_for_an_update_are_refused_at_once(agent):
+    with pytest.raises(ValueError, match="the limit is"):
+        build(agent, Cue(action_space=spaces.Discrete(200_000)), n_steps=512)

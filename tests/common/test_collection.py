@@ -6,7 +6,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
-from tests.support.envs import Cue, Scripted, build, every_agent
+from tests.support.envs import Cue, Scripted, build, build_incurious, every_agent
 
 
 @every_agent
@@ -22,7 +22,7 @@ def test_callbacks_see_sb3s_locals_and_may_edit_rewards(agent):
             self.sizes = [len(batch.returns) for batch in self.locals["rollout_buffer"].get(50)]
 
     callback = Shape()
-    model = build(agent, Cue()).learn(640, callback)
+    model = build_incurious(agent, Cue()).learn(640, callback)
     wanted = "dones infos new_obs rewards actions clipped_actions obs_tensor rollout_buffer env self n_steps tb_log_name"
     assert callback.names >= {*wanted.split(), "total_timesteps"}
     assert callback.sizes == [50, 14]
@@ -38,7 +38,7 @@ def test_a_stopped_run_goes_on_from_where_the_env_is(agent):
 @every_agent
 def test_the_buffer_holds_what_the_agent_acted_on(agent):
     env, seen = VecNormalize(make_vec_env(lambda: Cue(spaces.Box(4, 7, (2,), np.uint8)))), []
-    model = build(agent, env).learn(512, lambda variables, _: seen.append(variables["obs"].copy()) or True)
+    model = build_incurious(agent, env).learn(512, lambda variables, _: seen.append(variables["obs"].copy()) or True)
     np.testing.assert_array_equal(model.rollout_buffer.observations, seen[-64:])
     assert model.predict(env.normalize_obs(np.array([[4, 4], [7, 7]])), deterministic=True)[0].tolist() == [0, 2]
 

@@ -6,7 +6,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ampo import AMPO, NPGLogLinear
-from tests.support.envs import Cue, Ends, MaskedBandit, build
+from tests.support.envs import Cue, Ends, MaskedBandit, build, every_agent
 from tests.support.maps import Softplus
 from tests.support.runs import weights
 
@@ -40,3 +40,19 @@ def test_bad_demonstrations_change_nothing(actions, masks, message):
     with pytest.raises(ValueError, match=message):
         model.pretrain(np.ones((2, 2)), actions, masks)
     assert th.equal(weights(model), before)
+
+
+@every_agent
+def test_a_model_cloned_under_masks_counts_as_trained_with_them(agent):
+    model = build(agent, Cue()).pretrain(np.ones((2, 2)), [0, 1], [[1, 1, 0], [0, 1, 1]], n_steps=1)
+    with pytest.warns(UserWarning, match="trained with action masks"):
+        model.predict(np.ones(2))
+
+
+@every_agent
+def test_box_actions_are_cloned_unless_they_lie_far_outside(agent):
+    model = build(agent, env := Cue(action_space=spaces.Box(-3, 3, (1,))))
+    with pytest.raises(ValueError, match=r"row 1 .* outside the action space"):
+        model.pretrain(np.array(env.cues), [[0.0], [60.0]])
+    model.pretrain(np.array(env.cues), [[-1.0], [3.2]], n_steps=150)
+    np.testing.assert_allclose(model.predict(np.array(env.cues), deterministic=True)[0], [[-1], [3]], atol=0.2)

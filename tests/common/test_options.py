@@ -1,11 +1,15 @@
 """Options are checked whenever they are given, and take effect whenever they are assigned."""
 
+import io
+
 import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.logger import configure
 
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
+from sb3_ampo.common.options import options_of
+from sb3_ampo.common.saving import saved_fields
 from tests.support.callbacks import At
 from tests.support.envs import Cue, build, every_agent
 from tests.support.runs import logged, weights
@@ -101,3 +105,15 @@ def test_options_as_typed_equal_the_clean_ones():
     expected = weights(clean.learn(200))
     typed = {"learning_rate": "3e-4", "n_steps": "1e2", "mirror_map": " Tsallis: 1.5", "normalize_advantage": "False"}
     assert th.equal(weights(build(AMPO, Cue(), policy="mlppolicy", **typed).learn(2e2)), expected)
+
+
+@every_agent
+def test_vars_shows_the_options_in_force_and_a_file_those_that_were_given(agent):
+    model = build(agent, "CartPole-v1", n_steps=None)
+    fit = ["ridge"] if agent is NPGLogLinear else ["learning_rate", "batch_size", "n_epochs", "replay_ratio"]
+    for name in ["n_steps", "gamma", "gae_lambda", "ent_coef", "replay_size", *fit]:
+        assert vars(model)[name] == getattr(model, name) is not None
+    model.save(file := io.BytesIO())
+    assert [saved_fields(file)[name] for name in ("n_steps", *fit)] == [None] * (1 + len(fit))
+    model.n_steps = 100_000
+    assert all(vars(model)[option.name] == getattr(model, option.name) for option in options_of(agent))

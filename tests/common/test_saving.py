@@ -1,5 +1,6 @@
 """Saving and loading models, policies, parameters and replays."""
 
+import copy
 import io
 import json
 import threading
@@ -9,12 +10,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ampo import AMPO, NPGLogLinear
+from sb3_ampo import AMPO, MDPO, NPGLogLinear
 from sb3_ampo.common.saving import saved_fields
 from sb3_ampo.migration import FORMAT_VERSION
 from sb3_ampo.mirror_maps import Tsallis
@@ -177,3 +180,54 @@ def test_checkpoint_callback_saves_the_replay(agent, tmp_path):
     assert model.replay_buffer.size() == (0 if agent is NPGLogLinear else 128)
     with pytest.raises(ValueError, match="other spaces"):
         build(agent, Cue()).load_replay_buffer(path)
+
+
+@pytest.mark.parametrize(
+    ("agent", "options"),
+    [
+        (AMPO, {"settings": {"averaging": 0.8, "half_life": 100}}),
+        (MDPO, {"step_size": "geometric:0.1,1.2"}),
+        (NPGLogLinear, {}),
+    ],
+)
+def test_set_parameters_goes_on_as_load_does(agent, options, path):
+    (model := build(agent, "CartPole-v1", **options).learn(192)).save(path)
+    runs = [agent.load(path, gym.make("CartPole-v1"))]
+    for source in (path, copy.deepcopy(model.get_parameters())):
+        runs.append(build(agent, "CartPole-v1", seed=5, **options))
+        runs[-1].set_parameters(source)
+    for run in runs:
+        run.set_random_seed(7)
+        run.learn(128)
+    assert th.equal(weights(runs[0]), weights(runs[1])) and th.equal(weights(runs[0]), weights(runs[2]))
+
+
+@pytest.mark.parametrize(("agent", "n_bins"), [(AMPO, None), (MDPO, 4), (NPGLogLinear, None)])
+def test_changed_defaults_do_not_reach_a_saved_model(agent, n_bins, path, monkeypatch):
+    env = Cue(action_space=spaces.Box(-1, 1, (2,)))
+    model = build(agent, env, n_bins=n_bins).learn(128)
+    model.save(path)
+    model.policy.save(path.with_name("policy"))
+    monkeypatch.setattr("sb3_ampo.ampo.architecture.default_widths", lambda *_: {"pi": [3], "vf": [5, 5, 5]})
+    monkeypatch.setattr("sb3_ampo.ampo.architecture.choose_encoder", lambda *_: "float")
+    monkeypatch.setattr("sb3_ampo.spaces.components.DEFAULT_BINS", 13)
+    assert len(weights(build(agent, env, n_bins=n_bins))) != len(weights(model))
+    for loaded in (agent.load(path), type(model.policy).load(path.with_name("policy"), "cpu")):
+        np.testing.assert_array_equal(loaded.action_probabilities(np.ones(2)), model.action_probabilities(np.ones(2)))
+    assert agent.load(path, env).learn(64).num_timesteps == 64
+
+
+def test_the_last_image_is_saved_as_any_numpy_reads_it(path):
+    """A transposed view is pickled in a way that NumPy 2.0 does not know."""
+    (model := build(AMPO, Cue(spaces.Box(0, 255, (6, 6, 3), np.uint8)), policy="CnnPolicy").learn(64)).save(path)
+    saved = load_from_zip_file(path)[0]["_last_obs"]
+    assert saved.flags.c_contiguous and np.array_equal(saved, model._last_obs)
+
+
+def test_a_last_observation_that_cannot_be_restored_costs_only_a_reset(path):
+    twin = build(AMPO, Cue())
+    twin._last_obs = np.array([Unrestorable()])
+    twin.save(path)
+    assert AMPO.load(path, Cue()).learn(64, reset_num_timesteps=False).num_timesteps == 64
+    with pytest.warns(UserWarning, match="_last_obs"):
+        assert AMPO.load(path)._last_obs is None

@@ -1,11 +1,16 @@
 """The table of tuned numbers."""
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 
-from sb3_ampo import AMPO
-from tests.support.envs import Cue, build
+from sb3_ampo import AMPO, MDPO
+from sb3_ampo.learning.settings import TUNED
+from tests.support.envs import Cue, build, build_incurious
 from tests.support.runs import weights
+from tests.support.tasks import Corridor
 
 
 def test_the_defaults_follow_experience_and_not_the_budget():
@@ -19,3 +24,53 @@ def test_a_pair_covers_half_of_its_remaining_way_in_each_half_life():
     model = build(AMPO, Cue(), settings={"half_life": 64, "entropy_floor": (0.7, 0.1)})
     seen = [model.settings_in_force["entropy_floor"]] + [model.learn(64).settings_in_force["entropy_floor"] for _ in range(2)]
     assert seen == pytest.approx([0.7, 0.4, 0.25])
+
+
+BOX = spaces.Box(-1, 1, (1,))
+# For each mechanism: a value at which it acts at once, the action space to try it on, and what else it needs.
+ACTING = {
+    "reach": (1e-3, None, {}),
+    "entropy_floor": (1, BOX, {"max_decay": 0.2}),
+    "entropy_ceiling": (0.1, None, {"max_decay": 0.2}),
+    "max_decay": (0.2, None, {"entropy_floor": 1}),
+    "stray_share": (0.99, spaces.Discrete(2), {}),
+    "robustness": (1, BOX, {}),
+    "caution": (1, BOX, {}),
+    "ratio_power": (0, None, {}),
+    "averaging": (0.9, None, {}),
+    "recency": (5, None, {}),
+}
+ALL_OFF = {name: tuned.off for name, tuned in TUNED.items() if tuned.off is not None}
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+@pytest.mark.parametrize("space", [None, BOX])
+def test_a_model_learns_with_every_mechanism_off(agent, space):
+    env = Cue(action_space=space)
+    model = build_incurious(agent, env, settings=ALL_OFF).learn(512)
+    low, high = model.predict(np.array(env.cues), deterministic=True)[0].ravel()
+    assert high - low > 0.5 and model.logger.name_to_value["train/score_decay"] == 0 and not model.averaging.lead.any()
+
+
+@pytest.mark.parametrize("name", ALL_OFF)
+@pytest.mark.parametrize("space", [None, BOX])
+def test_each_mechanism_can_be_switched_off_alone(name, space):
+    model = build(AMPO, Cue(action_space=space), settings={name: ALL_OFF[name]}).learn(128)
+    assert weights(model).isfinite().all() and model.settings_in_force[name] == ALL_OFF[name]
+
+
+@pytest.mark.parametrize("name", ACTING)
+def test_each_setting_reaches_the_update(name):
+    value, space, needed = ACTING[name]
+
+    def run(value):
+        env = gym.wrappers.TimeLimit(Corridor(), 10) if space is None else Cue(action_space=space)
+        options = {"settings": ALL_OFF | needed | {name: value}, "replay_ratio": 2, "n_epochs": 2, "replay_size": 1000}
+        return weights(build_incurious(AMPO, env, **options).learn(256))
+
+    assert not th.equal(run(value), run(ALL_OFF[name]))
+
+
+def test_settings_as_typed_equal_the_clean_ones():
+    model = build(AMPO, Cue(), settings={" Entropy-Floor": ["7e-1", "0.1"], "averaging": "0"})
+    assert model.settings == {"entropy_floor": [0.7, 0.1], "averaging": 0}

@@ -40,7 +40,8 @@ def test_the_solved_decay_holds_the_wanted_entropy_under_any_map(spec):
 
 def test_gaps_are_bounded_from_the_best_legal_score():
     _, old = table_of("entropy", th.zeros(1, 1, 4), th.tensor([[[True, True, True, False]]]))
-    assert bound_gaps(old, th.tensor([[[3.0, 1.0, -20.0, 99.0]]]), 5).tolist() == [[[3, 1, -2, 0]]]
+    bounded = bound_gaps(old, th.tensor([[[3.0, 1.0, -20.0, 99.0]]]), 5)
+    np.testing.assert_allclose(bounded.ravel(), [-3, -5, -8, 0], atol=1e-5)  # the legal scores' mean stays
 
 
 def test_sharpening_widens_the_gaps_and_leaves_the_best_legal_score():
@@ -58,3 +59,14 @@ def test_the_regression_distributions(weighting, expected):
     _, old = table_of("entropy", th.tensor([[[0.1, 0.2, 0.7]]]).log())
     s = settings_of(build(AMPO, Cue(), action_weighting=weighting))
     np.testing.assert_allclose(old.regression_weights(th.tensor([[1]]), s).ravel(), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("spec", BUILT_IN)
+def test_the_solved_step_moves_the_policy_by_the_divergence(spec):
+    scores, q_values = th.randn(2, 50, 1, 4, generator=th.Generator().manual_seed(0), dtype=th.float64)
+    policy, old = table_of(spec, 0.1 * scores)
+    new = old.dual + old.step_for(q_values, 1e-5) * q_values
+    before, after, h = old.probabilities, policy.project(new), policy.mirror_map.h
+    by_definition = (h(after) - h(before) - (old.dual * (after - before)).sum(-1)).mean().item()
+    assert old.movement(new)["divergence"] == pytest.approx(by_definition, rel=1e-3)
+    assert by_definition == pytest.approx(1e-5, rel=0.05)

@@ -1,17 +1,24 @@
 """NPGLogLinear's update, options and defaults."""
 
+import math
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from scipy import special
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from torch import nn
 
 from sb3_ampo import NPGLogLinear, exact
+from sb3_ampo.common.options import options_of
+from sb3_ampo.features import StateFeatures
 from sb3_ampo.npg.oracles import ORACLES
 from tests.support.envs import Cue, build
 from tests.support.features import Duplicated
-from tests.support.runs import prefers_the_answers
+from tests.support.runs import STATES, prefers_the_answers, weights
+from tests.support.tasks import Alarm, Contexts
 
 
 def test_the_literal_update_is_the_plain_step_on_q():
@@ -68,17 +75,6 @@ def test_a_table_cools_unless_told_otherwise():
     assert (model.ent_coef, model.gamma, model.replay.size()) == (0.1, 0.9, 0)
 
 
-def test_a_new_scaling_keeps_the_policy():
-    model = build(NPGLogLinear, gym.make("CartPole-v1"), n_steps=512).learn(3000)
-    batch, policy = model._evaluate(model.rollout_buffer.rollout()), model.policy
-    before = policy.probabilities(batch.transitions.observations)
-    policy.features.inputs.gain *= 0.7
-    shift = (policy.probabilities(batch.transitions.observations) - before).abs().mean()
-    assert shift > 0.02
-    batch.refit_to_new_features()
-    assert (policy.probabilities(batch.transitions.observations) - before).abs().mean() < shift / 4
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -108,3 +104,76 @@ def test_one_hot_features_refuse_observations_that_a_wrapper_has_changed():
     model = build(NPGLogLinear, VecNormalize(DummyVecEnv([lambda: env])), features="one_hot")
     with pytest.raises(ValueError, match="whole observations"):
         model.learn(64)
+
+
+@pytest.mark.parametrize("options", [{}, {"oracle": "td"}])
+def test_giving_every_option_the_value_that_it_has_changes_nothing(options):
+    usual = build(NPGLogLinear, "CartPole-v1", **options)
+    given = {option.name: getattr(usual, option.name) for option in options_of(NPGLogLinear)}
+    assert th.equal(weights(usual.learn(192)), weights(build(NPGLogLinear, "CartPole-v1", **given).learn(192)))
+
+
+def test_a_table_replays_components_of_very_unequal_size():
+    env = Cue(spaces.Discrete(3), spaces.MultiDiscrete([100, 2, 2, 2, 2, 2]))
+    model = build(NPGLogLinear, env, n_steps=256).learn(2048)
+    assert model.policy.layout.packed and model.replay.size()
+    assert model.predict(np.array(env.cues), deterministic=True)[0][:, 1:].tolist() == [[0] * 5, [1] * 5]
+
+
+@pytest.mark.parametrize("features", ["linear", "zoomed_rff:64", "fourier:2", "tiles:4,4"])
+def test_later_observations_leave_the_policy_as_it_was(features):
+    """Their range grows, and the last entry varies for the first time."""
+    policy = build(NPGLogLinear, Cue(spaces.Box(-np.inf, np.inf, (3,))), features=features).policy
+    earlier, later = 1 + th.randn(2, 200, 3)
+    earlier[:, 2] = 7
+    policy.update_statistics(earlier)
+    policy.theta.normal_()
+    before = policy.scores(earlier)
+    assert policy.adapt_features(30 * later)
+    assert th.equal(policy.scores(earlier), before)
+
+
+def test_a_users_features_that_move_get_weights_that_keep_the_policy():
+    class Drifting(StateFeatures):
+        gain = 1.0
+
+        def forward(self, observations):
+            return nn.functional.pad(observations * self.gain + self.gain, (0, 1), value=1.0)
+
+        def adapt(self, observations):
+            self.gain *= 2
+            return True
+
+    model = build(NPGLogLinear, "CartPole-v1", features=Drifting(5), n_steps=256, step_size=1e-6)
+    model.policy.theta.normal_()
+    before = model.action_probabilities(STATES)
+    np.testing.assert_allclose(model.learn(256).action_probabilities(STATES), before, atol=0.02)
+    assert model.policy.features.gain == 2
+
+
+@pytest.mark.parametrize(("codes", "high"), [((1, 2, 50), 50), ((1, 2, 50), np.inf), ((1, 2), 1000), ((1e-3, 2e-3), np.inf)])
+def test_the_values_of_a_rare_signal_are_told_apart(codes, high):
+    model = NPGLogLinear("LinearPolicy", DummyVecEnv([lambda: Alarm(codes, high)] * 16), seed=0).learn(16_384)
+    assert model.action_probabilities(np.float32(codes)[:, None]).diagonal().min() > 0.6
+
+
+@pytest.mark.parametrize(("noise", "best"), [(0.0, [1, 1, 0, 1]), (0.3, [1, 0, 1, 0])])
+def test_a_table_relearns_a_changed_task(noise, best):
+    env = DummyVecEnv([lambda: Contexts(noise)] * 16)
+    model = NPGLogLinear("LinearPolicy", env, ent_coef=0.02, seed=0).learn(32_768)
+    assert model.replay.horizon >= model.replay.size() == model.replay_size  # noise alone costs no replay
+    env.set_attr("best", best)
+    assert model.learn(16_384, reset_num_timesteps=False).action_probabilities(np.arange(4))[range(4), best].min() > 0.6
+
+
+def test_a_tables_gaps_are_bounded_among_the_legal_actions():
+    class NeverLast(Cue):
+        def action_masks(self):
+            return [True, True, True, False]
+
+    model = build(NPGLogLinear, NeverLast(spaces.Discrete(2), spaces.Discrete(4)), step_size=1e-9, stray_share=0.03)
+    model.policy.theta[:] = th.tensor([9.0, 8.0, -90.0, 50.0])
+    expected = special.softmax([0, -1, -math.log(3 / 0.03)])
+    np.testing.assert_allclose(model.learn(64).action_probabilities(0, [1, 1, 1, 0])[:3], expected, atol=1e-4)
+    with pytest.raises(ValueError, match="stray_share needs"):
+        build(NPGLogLinear, Cue(), stray_share=0.03)

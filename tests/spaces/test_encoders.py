@@ -8,8 +8,9 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ampo import AMPO
-from sb3_ampo.spaces.encoders import PairEncoder
-from tests.support.envs import Cue, build
+from sb3_ampo.arrays import numpy_twin
+from sb3_ampo.spaces.encoders import PairEncoder, StandardisingEncoder
+from tests.support.envs import Cue, build, build_incurious
 
 
 def pairs_in(grid):
@@ -58,7 +59,7 @@ class Chase(Cue):
 
 
 def test_what_is_learned_in_one_part_of_a_grid_holds_in_another():
-    model = build(AMPO, Chase()).learn(1280)
+    model = build_incurious(AMPO, Chase()).learn(1280)
     places = list(product(range(6, 12), range(1, 11), range(2)))
     actions, _ = model.predict(np.array([Chase.scene(*place) for place in places]), deterministic=True)
     assert np.mean(actions == [side for *_, side in places]) > 0.9
@@ -95,7 +96,7 @@ def test_a_small_grid_of_codes_is_read_as_categories(policy):
     env = Cue(spaces.Box(0, 255, (7, 7, 3), np.uint8))
     env.cues = [np.ones((7, 7, 3), np.uint8) for _ in range(2)]
     env.cues[0][3, 3, 0], env.cues[1][3, 3, 0] = 4, 5
-    model = build(AMPO, env, policy=policy).learn(640)
+    model = build_incurious(AMPO, env, policy=policy).learn(640)
     assert model.predict(np.array(env.cues), deterministic=True)[0].tolist() == [0, 2]
 
 
@@ -106,3 +107,23 @@ def test_normalisation_can_be_chosen_for_each_key():
     assert (encoded["ids"].item(), encoded["speed"].item()) == (9, pytest.approx(1, abs=0.3))
     with pytest.raises(ValueError, match="Did you mean 'ids'"):
         build(AMPO, env, policy_kwargs={"normalize_observations": {"id": False}})
+
+
+@pytest.mark.parametrize("convert", [np.asarray, th.as_tensor])
+def test_different_large_inputs_stay_different_and_small(convert):
+    encoder, seen = StandardisingEncoder((1,)), th.zeros(1000, 1)
+    seen[:2, 0] = th.tensor([1.0, 2.0])
+    encoder.adapt(seen)
+    values = np.float32([-1e30, -50, -2, -1, 0, 1, 2, 3, 50, 51, 1e6, 1e30])[:, None]
+    outputs = np.asarray((numpy_twin(encoder) if convert is np.asarray else encoder).forward(convert(values))).ravel()
+    assert np.diff(outputs).min() > 0.01 and np.abs(outputs).max() < 100
+
+
+def test_ordinary_inputs_are_standardised():
+    encoder, seen = (
+        StandardisingEncoder((2,)),
+        th.randn(900, 2, generator=th.Generator().manual_seed(0)) * th.tensor([1e-3, 50]) + 1,
+    )
+    for batch in seen.split(300):
+        encoder.adapt(batch)
+    th.testing.assert_close(encoder(seen), (seen - seen.mean(0)) / seen.std(0, correction=0), atol=1e-3, rtol=0)

@@ -10,13 +10,13 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_ampo import AMPO, MDPO, FlattenStructure, NPGLogLinear
-from tests.support.envs import Cue, Ends, MaskedBandit, build, every_agent, plain
+from tests.support.envs import Cue, Ends, MaskedBandit, build, build_incurious, every_agent, plain
 from tests.support.spaces import NESTED
 
 
 @every_agent
 def test_nested_actions_are_learned_and_come_in_the_spaces_own_form(agent, tmp_path):
-    build(agent, make_vec_env(Ends, 2), gamma=0).learn(2048).save(tmp_path / "model")
+    build_incurious(agent, make_vec_env(Ends, 2), gamma=0).learn(2048).save(tmp_path / "model")
     model, env = agent.load(tmp_path / "model"), Ends()
     for cue, answer in zip(env.cues, env.answers, strict=True):
         action = model.predict(cue, deterministic=True)[0]
@@ -55,7 +55,7 @@ class Throw(gym.Env):
 
 @every_agent
 def test_a_continuous_part_follows_its_discrete_part_under_a_mask_of_that_part(agent):
-    model = build(agent, Throw()).learn(2048)
+    model = build_incurious(agent, Throw()).learn(2048)
     for cue in (0, 1):
         force, ball = model.predict(cue, deterministic=True, action_masks=[1, 1, 0])[0]
         assert (force[0], ball) == (pytest.approx(Throw.FORCES[cue], abs=0.2), cue)
@@ -74,7 +74,7 @@ def test_a_continuous_part_follows_its_discrete_part_under_a_mask_of_that_part(a
 )
 def test_nested_observations(agent, space, tmp_path):
     env = Ends(space, spaces.Discrete(2))
-    build(agent, env, gamma=0).learn(384).save(tmp_path / "model")
+    build_incurious(agent, env, gamma=0).learn(384).save(tmp_path / "model")
     model = agent.load(tmp_path / "model", env)
     assert [model.predict(cue, deterministic=True)[0] for cue in env.cues] == [0, 1]
     assert evaluate_policy(model, DummyVecEnv([lambda: FlattenStructure(env)]), 4, warn=False) == (1, 0)

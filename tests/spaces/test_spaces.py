@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
-from tests.support.envs import AGENTS, Cue, MaskedBandit, build, every_agent, plain
+from tests.support.envs import AGENTS, Cue, MaskedBandit, build, build_incurious, every_agent, plain
 from tests.support.maps import BUILT_IN, Softplus
 from tests.support.spaces import ACTION_SPACES
 
@@ -45,7 +45,7 @@ OBSERVATION_SPACES = [
 )
 def test_learns_predicts_and_reloads(agent, observation_space, action_space, tmp_path):
     env = Cue(observation_space, action_space)
-    model = build(agent, env, n_steps=128).learn(512 if action_space is None else 1280)
+    model = build_incurious(agent, env, n_steps=128).learn(512 if action_space is None else 1280)
     model.save(tmp_path / "model")
     loaded = agent.load(tmp_path / "model")
     for cue, answer, other in zip(env.cues, env.answers, env.answers[::-1], strict=True):
@@ -118,7 +118,7 @@ def test_illegal_scores_enter_no_target_or_divergence(agent, spec):
 
     results = []
     for illegal_score in (0.0, 1e6):
-        model = build(agent, NeverFirst(), mirror_map=spec, policy_kwargs={"net_arch": []})
+        model = build_incurious(agent, NeverFirst(), mirror_map=spec, policy_kwargs={"net_arch": []})
         model.policy.score_net.head.bias.data[0] = illegal_score
         results.append(model.learn(128).action_probabilities(np.zeros(1), np.arange(6) > 0))
     assert results[0][0] == 0 and results[0][5] > 0.2

@@ -21,6 +21,11 @@ def build(agent, env, **options):
     return agent(options.pop("policy", policy), env, **{"n_steps": 64, "seed": 0, "device": "cpu"} | options)
 
 
+def build_incurious(agent, env, **options):
+    """For a test of what is learned in a few hundred steps, which curiosity would spend on exploring."""
+    return build(agent, env, **({} if agent is NPGLogLinear else {"curiosity": 0}) | options)
+
+
 def plain(agent, **settings):
     """Options under which the policy that acts is the one fitted to the env's own advantages."""
     return {} if agent is NPGLogLinear else {"curiosity": 0, "settings": {"averaging": 0} | settings}

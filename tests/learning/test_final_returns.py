@@ -1,0 +1,53 @@
+"""Runs under the defaults, judged by the greedy return at their end, so that one which learns and then collapses fails."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from benchmarks.envs import PixelCatch, RecallCue
+from sb3_ampo import AMPO, MDPO, NPGLogLinear
+from tests.support.envs import every_agent
+from tests.support.tasks import Corridor, PointMass
+
+SEEDS = (0, 1)
+AGENTS_AND_MAPS = [(AMPO, {}), (AMPO, {"mirror_map": "l2"}), (MDPO, {}), (NPGLogLinear, {})]
+
+
+def final_returns(agent, task, n_steps, **options):
+    """One for each seed."""
+    policy = options.pop("policy", next(iter(agent.policy_aliases)))
+    models = [agent(policy, make_vec_env(task, 4, seed=seed), seed=seed, **options).learn(n_steps) for seed in SEEDS]
+    judge = evaluate_with_masks if task is recall else evaluate_policy
+    return np.array([judge(model, make_vec_env(task, 8, seed=100), 8)[0] for model in models])
+
+
+def recall():
+    return RecallCue(delay=4)
+
+
+@pytest.mark.parametrize(("agent", "options"), AGENTS_AND_MAPS)
+def test_the_corridor_is_walked_to_its_far_end(agent, options):
+    assert final_returns(agent, Corridor, 4096, **options).min() == 1
+
+
+@pytest.mark.parametrize(("agent", "options"), AGENTS_AND_MAPS)
+def test_a_point_mass_is_brought_to_rest(agent, options):
+    assert final_returns(agent, PointMass, 8192 if agent is NPGLogLinear else 4096, **options).min() > -0.45
+
+
+@pytest.mark.parametrize(("agent", "spec"), [(AMPO, "tsallis:1.5"), (MDPO, "entropy")])
+def test_a_cue_is_recalled_under_masks(agent, spec):
+    assert final_returns(agent, recall, 4096, policy="MlpLstmPolicy", mirror_map=spec).min() == 1
+
+
+@every_agent
+def test_cartpole_is_balanced(agent):
+    """A random policy returns 22."""
+    assert final_returns(agent, lambda: gym.make("CartPole-v1"), 16_384).mean() > 250
+
+
+def test_a_cnn_learns_from_pixels():
+    assert final_returns(AMPO, PixelCatch, 4096, policy="CnnPolicy").mean() > 0
