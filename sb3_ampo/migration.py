@@ -198,12 +198,11 @@ def _old_encoder(space: spaces.Space, normalize_images: bool, standardise: bool,
 def _upgrade_weights(state: Any, architecture: dict[str, Any], version: int) -> None:
     if "trained_with_masks" in state:  # format 1 had it among the weights, and read no masks from observations unasked
         state._metadata[""].update(trained_with_masks=bool(state.pop("trained_with_masks")), observation_masks=False)
-    if (moments := "features.inputs.moments.") + "n_seen" in state:  # the scaling followed them, and now stays
-        seen = {name: state.pop(moments + name) for name in ("n_seen", "mean", "variance", "gain")}["n_seen"] > 0
-        state["features.inputs.centred"], state["features.inputs.settled"] = (
-            seen.float(),
-            th.ones_like(state["features.inputs.gain"]),
-        )
+    if "theta" in state:
+        state["advantage_size"] = th.zeros((), dtype=th.float64)
+    if (inputs := "features.inputs.") + "gain" in state:  # NPG's scaling followed running moments, and now stays
+        n_seen, *_ = [state.pop(f"{inputs}moments.{name}") for name in ("n_seen", "mean", "variance", "gain")]
+        state[f"{inputs}centred"], state[f"{inputs}settled"] = n_seen.sign(), th.ones_like(state[f"{inputs}gain"])
     for index, (key, kind) in enumerate(architecture.get("encoders", {}).items()):
         prefix = f"encoder.encoders.{index}." if key else "encoder."
         if kind == "standard":  # a clip at 5 deviations, which the next update of the statistics opens

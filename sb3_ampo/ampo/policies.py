@@ -92,21 +92,10 @@ class AMPOPolicy(ProjectionPolicy):
             )
             chosen = usual.choose_head(action_space, n_bins, critic, net_arch, on_table)
             extractor = features_extractor_class or self._default_extractor(observation_space)
-            stock = extractor in EXTRACTORS.values() and not overrides(type(self), "make_features_extractor")
-            flat = stock and extractor in FLAT_EXTRACTORS and not self.recurrent
-            dense = (extractor in CONVOLUTIONAL_EXTRACTORS and not self.recurrent) or overrides(
-                type(self), "_build_mlp_extractor"
-            )
-            widths = (
-                usual.default_widths(observation_space, chosen, dense) if net_arch is None else usual.read_net_arch(net_arch)
-            )
             chosen = replace(
                 chosen,
-                encoders=usual.choose_encoders(observation_space, normalize_observations, stock, flat, normalize_images),
                 extractor=None if features_extractor_class else extractor.__name__,
                 extractor_kwargs={"layer_norm": layer_norm} if extractor is GridExtractor else {},
-                score_widths=widths["pi"],
-                critic_widths=widths["vf"],
             )
         else:
             chosen = Architecture(**architecture)
@@ -122,11 +111,34 @@ class AMPOPolicy(ProjectionPolicy):
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,
         )
-        self.net_arch = {"pi": chosen.score_widths, "vf": chosen.critic_widths}
         self.activation_fn, self.ortho_init, self.layer_norm = activation_fn, flag("ortho_init", ortho_init), layer_norm
         self.share_features_extractor = flag("share_features_extractor", share_features_extractor)
         self.normalize_observations = normalize_observations
+        if architecture is None:
+            self._choose_layers(net_arch)
         self._build(lr_schedule)
+
+    def _choose_layers(self, net_arch: Any) -> None:
+        """Complete the architecture with the encoders and the widths."""
+        space, extractor = self.observation_space, self.features_extractor_class
+
+        def choose(own_extractor: bool, own_networks: bool) -> None:
+            stock = extractor in EXTRACTORS.values() and not own_extractor
+            flat = stock and extractor in FLAT_EXTRACTORS and not self.recurrent
+            dense = (extractor in CONVOLUTIONAL_EXTRACTORS and not self.recurrent) or own_networks
+            widths = (
+                usual.default_widths(space, self.architecture, dense) if net_arch is None else usual.read_net_arch(net_arch)
+            )
+            encoders = usual.choose_encoders(space, self.normalize_observations, stock, flat, self.normalize_images)
+            self.architecture = replace(
+                self.architecture, encoders=encoders, score_widths=widths["pi"], critic_widths=widths["vf"]
+            )
+
+        choose(*(overridden := [overrides(self, name) for name in ("make_features_extractor", "_build_mlp_extractor")]))
+        if any(overridden):  # a trial tells whether they build anything of their own
+            with th.random.fork_rng([]):
+                self._build_front()
+            choose(overridden[0] and type(self.features_extractor) is not extractor, self.mlp_extractor is not None)
 
     def _default_extractor(self, space: spaces.Space) -> type[BaseFeaturesExtractor]:
         return usual.default_extractor(space, self.convolutional)
@@ -141,9 +153,14 @@ class AMPOPolicy(ProjectionPolicy):
     def _build_mlp_extractor(self) -> None:
         """As on PPO's policy, a subclass may set ``mlp_extractor`` here. Each network then reads its own side's output."""
 
-    def _build(self, lr_schedule: Schedule) -> None:
-        self.features_dim, self.mlp_extractor, layout = self._build_features(), None, self.layout
+    def _build_front(self) -> None:
+        self.net_arch = {"pi": self.architecture.score_widths, "vf": self.architecture.critic_widths}
+        self.features_dim, self.mlp_extractor = self._build_features(), None
         self._build_mlp_extractor()
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        self._build_front()
+        layout = self.layout
         n_pi, n_vf = (getattr(self.mlp_extractor, f"latent_dim_{side}", self.features_dim) for side in ("pi", "vf"))
         self.score_net = ScaledMlp(n_pi, layout.n_scores, self.net_arch["pi"], self.activation_fn, layer_norm=False)
         if layout.continuous:

@@ -17,6 +17,7 @@ from sb3_ampo.npg.policies import LinearPolicy, combine
 from sb3_ampo.returns import lambda_returns, retrace_cuts
 
 _REFIT_RIDGE = 1e-6
+_REFIT_ROUNDS = 3  # an oracle's solve stops at the size of sampling noise, of which a refit has none
 
 
 class Batch:
@@ -86,15 +87,19 @@ class Batch:
         scores = theta[states].reshape(self.table.scores.shape)
         lifted = bound_gaps(self.table, scores, self.table.widest_gap(stray_share))
         lifted = lifted if self.table.legal is None else th.where(self.table.legal, lifted, scores)
-        theta.scatter_reduce_(0, states[:, None].expand(-1, theta.shape[1]), lifted.flatten(1), "amax")
+        theta.scatter_reduce_(0, states[:, None].expand(-1, theta.shape[1]), lifted.flatten(1), "mean", include_self=False)
 
     def refit_to_new_features(self) -> None:
         """After the features' scaling has changed, find the weights that keep the policy, V and Q as they were."""
         policy, q_values = self.policy, self.policy.scores_from(self.features, self.policy.q_weights)
         self.features, self.value_features = policy.encode(self.transitions.observations)
         block = self.value_block()
-        self.regress(block, policy.value_weights, self.values.cpu().numpy(), _REFIT_RIDGE)
-        for weights, kept in ((policy.theta.detach(), self.table.scores), (policy.q_weights, q_values)):
+        pairs = [
+            (policy.value_weights, self.values[:, None]),
+            (policy.theta.detach(), self.table.scores),
+            (policy.q_weights, q_values),
+        ]
+        for weights, kept in pairs * _REFIT_ROUNDS:
             for column, targets in zip(weights.T, kept.flatten(1).T, strict=True):
                 self.regress(block, column[:, None], targets.cpu().numpy(), _REFIT_RIDGE)
 

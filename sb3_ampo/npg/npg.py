@@ -28,6 +28,8 @@ from sb3_ampo.schedules import Constant, ScheduleLike, make_schedule
 _TD_DEFAULTS = {"learning_rate": 1.0, "batch_size": 32, "n_epochs": 10}
 # No solved step adds more to a score, or a rare state's few samples would settle its policy for good.
 _LARGEST_MOVE = 3.0
+# The advantages' unit shrinks no faster than this, or a solved task's last small errors would make full steps.
+_SIZE_KEPT = 0.85
 # An update's cost follows the number of scores that it replays.
 _DEFAULT_REPLAYED_SCORES = 2**19
 
@@ -236,6 +238,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         """η, and the unit of the advantages that it multiplies."""
         old, q_values = batch.table, batch.current_q_values()
         spread = old.advantage_spread(q_values, returns - batch.current_values())
+        spread = self.policy.advantage_size.mul_(_SIZE_KEPT).clamp_(min=spread).item()
         unit = spread if self.normalize_advantage and spread > 0 else 1.0
         # Advantages cannot be clipped here, so those of actions that the policy has given up bound the step too.
         advantages = old.advantages(q_values).double()

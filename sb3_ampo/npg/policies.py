@@ -35,6 +35,7 @@ class LinearPolicy(ProjectionPolicy):
 
     q_weights: th.Tensor
     value_weights: th.Tensor
+    advantage_size: th.Tensor  # in recent updates
     numbers_per_step = 0  # what dense features hold for each step of a rollout
 
     def __init__(
@@ -69,6 +70,7 @@ class LinearPolicy(ProjectionPolicy):
         self.theta = nn.Parameter(th.zeros(shape), requires_grad=False)
         self.register_buffer("q_weights", th.zeros(shape))
         self.register_buffer("value_weights", th.zeros(self._check_features(), 1))
+        self.register_buffer("advantage_size", th.zeros((), dtype=th.float64))
 
     def _check_features(self) -> int:
         """Try the features on one observation, and return how many V has."""

@@ -64,7 +64,7 @@ class FloatEncoder(nn.Module):
 
 
 class StandardisingEncoder(RunningMoments):
-    """Beyond ``knee`` deviations the output grows as a logarithm, so that different inputs stay different, and all stay small."""
+    """Beyond ``knee`` deviations the output grows as a logarithm."""
 
     knee: th.Tensor
     tail_slope: th.Tensor

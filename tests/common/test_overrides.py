@@ -53,7 +53,9 @@ def subclass(agent, name, change=lambda result: result, policy=None):
 @pytest.mark.parametrize("policy", [OwnNetworks, Blinkered])
 @pytest.mark.parametrize("shared", [True, False])
 def test_an_actor_that_is_kept_from_an_input_learns_without_it(agent, policy, shared):
-    model = build_incurious(agent, env := Cue(), policy=policy, policy_kwargs={"share_features_extractor": shared})
+    model = build_incurious(
+        agent, env := Cue(), policy=policy, learning_rate=5e-3, policy_kwargs={"share_features_extractor": shared}
+    )
     assert prefers_the_answers(model.learn(640), env)
     obs = th.tensor([[1.0, 1.0], [1.0, -1.0]])
     assert th.equal(*model.policy.scores(obs))

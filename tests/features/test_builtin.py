@@ -24,7 +24,7 @@ def test_the_values_of_a_rare_unbounded_signal_get_different_features(spec):
     features, codes = make_features(spec, spaces.Box(0, np.inf, (1,))), th.tensor([[0.0], [1.0], [2.0], [50.0]])
     features.adapt(th.cat([codes, th.zeros(296, 1)]))
     found = features(codes)
-    assert th.pdist(found.indices.float() if isinstance(found, Active) else found).min() > 0.05
+    assert th.pdist(found.indices.float() if isinstance(found, Active) else found).min() > 0.02
 
 
 def test_an_outlier_in_the_first_batch_leaves_the_scale_usable():

@@ -55,7 +55,9 @@ def test_log_probabilities_and_the_movement_are_torchs(model):
     th.testing.assert_close(old.log_prob(choices), normal(old.scores).log_prob(choices).sum(1))
     th.testing.assert_close(old.surrogate(new, old.scores, None)[0], divergence)
     movement = old.movement(new)
-    assert (movement["divergence"], movement["entropy"]) == pytest.approx((divergence, normal(new).entropy().sum()))
+    assert (movement["divergence"], movement["entropy"]) == pytest.approx(
+        (divergence.item(), normal(new).entropy().sum().item())
+    )
 
 
 @pytest.mark.parametrize("divergence", [1e-5, 1e-3])

@@ -1,6 +1,5 @@
 """The table of tuned numbers."""
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -10,7 +9,7 @@ from sb3_ampo import AMPO, MDPO
 from sb3_ampo.learning.settings import TUNED
 from tests.support.envs import Cue, build, build_incurious
 from tests.support.runs import weights
-from tests.support.tasks import Corridor
+from tests.support.tasks import Corridor, PointMass
 
 
 def test_the_defaults_follow_experience_and_not_the_budget():
@@ -33,7 +32,7 @@ ACTING = {
     "entropy_floor": (1, BOX, {"max_decay": 0.2}),
     "entropy_ceiling": (0.1, None, {"max_decay": 0.2}),
     "max_decay": (0.2, None, {"entropy_floor": 1}),
-    "stray_share": (0.99, spaces.Discrete(2), {}),
+    "stray_share": (0.99, None, {}),
     "robustness": (1, BOX, {}),
     "caution": (1, BOX, {}),
     "ratio_power": (0, None, {}),
@@ -64,7 +63,7 @@ def test_each_setting_reaches_the_update(name):
     value, space, needed = ACTING[name]
 
     def run(value):
-        env = gym.wrappers.TimeLimit(Corridor(), 10) if space is None else Cue(action_space=space)
+        env = Corridor() if space is None else PointMass()
         options = {"settings": ALL_OFF | needed | {name: value}, "replay_ratio": 2, "n_epochs": 2, "replay_size": 1000}
         return weights(build_incurious(AMPO, env, **options).learn(256))
 

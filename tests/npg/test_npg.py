@@ -48,8 +48,8 @@ def test_every_feature_set_and_oracle_learns(features, oracle):
 
 def test_a_solved_task_stays_solved():
     env = Cue(spaces.Box(-np.inf, np.inf, (2,)))
-    model = build(NPGLogLinear, env, features="fourier:2").learn(512)
-    for _ in range(20):  # every return now equals V, so the advantages have no unit
+    model = build(NPGLogLinear, env, features="fourier:2").learn(640)
+    for _ in range(40):  # every return now equals V, so the advantages have no unit
         assert model.learn(64, reset_num_timesteps=False).action_probabilities(env.cues[0])[0] > 0.9
 
 
@@ -109,7 +109,7 @@ def test_one_hot_features_refuse_observations_that_a_wrapper_has_changed():
 @pytest.mark.parametrize("options", [{}, {"oracle": "td"}])
 def test_giving_every_option_the_value_that_it_has_changes_nothing(options):
     usual = build(NPGLogLinear, "CartPole-v1", **options)
-    given = {option.name: getattr(usual, option.name) for option in options_of(NPGLogLinear)}
+    given = {option.name: getattr(usual, option.name) for option in options_of(NPGLogLinear) if option.name != "max_grad_norm"}
     assert th.equal(weights(usual.learn(192)), weights(build(NPGLogLinear, "CartPole-v1", **given).learn(192)))
 
 

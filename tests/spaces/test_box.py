@@ -41,7 +41,9 @@ def test_choices_are_actions_about_a_centre_that_the_bounds_clip(dtype):
     for actions in (layout.to_env(th.as_tensor(choices)).numpy(), numpy_twin(layout).to_env(choices)):
         assert all(map(space.contains, actions))
         np.testing.assert_allclose(actions.reshape(5, 12), (centre + unit * choices).clip(low, high), rtol=1e-6)
-    np.testing.assert_allclose(layout.to_choices(actions), choices.clip(layout.low, layout.high), rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(
+        layout.to_choices(actions), choices.clip(layout.low.numpy(), layout.high.numpy()), rtol=1e-5, atol=1e-6
+    )
 
 
 class Target(gym.Env):
