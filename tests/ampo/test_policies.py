@@ -12,6 +12,7 @@ from torch import nn
 from sb3_ampo import AMPO, GridExtractor
 from sb3_ampo.common.extractors import ImageExtractor
 from tests.support.envs import Cue, build, build_incurious
+from tests.support.runs import prefers_the_answers
 
 
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.GELU])
@@ -96,3 +97,10 @@ def test_large_float_images_get_a_cnn_of_sensible_size(shape):
     policy = build(AMPO, Cue(spaces.Box(0, 1, shape)), policy="CnnPolicy", n_steps=4).learn(4).policy
     assert isinstance(policy.features_extractor, ImageExtractor)
     assert sum(weight.numel() for weight in policy.parameters()) < 2e6
+
+
+def test_cnn_policy_learns_from_pixels():
+    env = Cue(spaces.Box(0, 255, (1, 36, 36), np.uint8))
+    env.cues = [np.zeros((1, 36, 36), np.uint8) for _ in range(2)]
+    env.cues[0][0, 8:16, 8:16] = env.cues[1][0, 8:16, 20:28] = 255
+    assert prefers_the_answers(build_incurious(AMPO, env, policy="CnnPolicy", replay_ratio=4).learn(512), env)

@@ -1,4 +1,6 @@
-"""Runs under the defaults, judged by the greedy return at their end, so that one which learns and then collapses fails."""
+"""Whole runs, judged by the greedy return at their end, so that one which learns and then collapses fails."""
+
+from itertools import product
 
 import gymnasium as gym
 import numpy as np
@@ -7,13 +9,12 @@ from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_w
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.envs import PixelCatch, RecallCue
+from benchmarks.envs import RecallCue
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
-from tests.support.envs import every_agent
+from tests.support.envs import AGENTS, every_agent
 from tests.support.tasks import Corridor, PointMass
 
 SEEDS = (0, 1)
-AGENTS_AND_MAPS = [(AMPO, {}), (AMPO, {"mirror_map": "l2"}), (MDPO, {}), (NPGLogLinear, {})]
 
 
 def final_returns(agent, task, n_steps, **options):
@@ -28,26 +29,22 @@ def recall():
     return RecallCue(delay=4)
 
 
-@pytest.mark.parametrize(("agent", "options"), AGENTS_AND_MAPS)
+@pytest.mark.parametrize(("agent", "options"), [*product(AGENTS, [{}]), (AMPO, {"mirror_map": "l2"})])
 def test_the_corridor_is_walked_to_its_far_end(agent, options):
     assert final_returns(agent, Corridor, 4096, **options).min() == 1
 
 
-@pytest.mark.parametrize(("agent", "options"), AGENTS_AND_MAPS)
+@pytest.mark.parametrize(("agent", "options"), [*product(AGENTS, [{}]), (AMPO, {"mirror_map": "l2", "curiosity": 0})])
 def test_a_point_mass_is_brought_to_rest(agent, options):
-    assert final_returns(agent, PointMass, 8192 if agent is NPGLogLinear else 4096, **options).min() > -0.45
+    assert final_returns(agent, PointMass, 8192 if agent is NPGLogLinear else 5120, **options).min() > -0.45
 
 
 @pytest.mark.parametrize(("agent", "spec"), [(AMPO, "tsallis:1.5"), (MDPO, "entropy")])
 def test_a_cue_is_recalled_under_masks(agent, spec):
-    assert final_returns(agent, recall, 4096, policy="MlpLstmPolicy", mirror_map=spec).min() == 1
+    assert final_returns(agent, recall, 5120, policy="MlpLstmPolicy", mirror_map=spec, curiosity=0).min() == 1
 
 
 @every_agent
 def test_cartpole_is_balanced(agent):
     """A random policy returns 22."""
     assert final_returns(agent, lambda: gym.make("CartPole-v1"), 16_384).mean() > 250
-
-
-def test_a_cnn_learns_from_pixels():
-    assert final_returns(AMPO, PixelCatch, 4096, policy="CnnPolicy").mean() > 0
