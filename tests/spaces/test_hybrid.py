@@ -82,7 +82,7 @@ def test_nested_observations(agent, space, tmp_path):
 
 @pytest.mark.parametrize(("agent", "n_steps"), [(AMPO, 6000), (NPGLogLinear, 24_000)])
 def test_blackjack_just_works(agent, n_steps):
-    model = build(agent, make_vec_env("Blackjack-v1", 8), n_steps=None).learn(n_steps)
+    model = build_incurious(agent, make_vec_env("Blackjack-v1", 8), n_steps=None).learn(n_steps)
     assert model.predict((20, 10, 0), deterministic=True)[0] == 0  # stick
     assert model.predict((10, 10, 0), deterministic=True)[0] == 1
     assert build(agent, "Blackjack-v1").learn(64).predict(make_vec_env("Blackjack-v1", 2).reset())[0].shape == (2,)

@@ -94,7 +94,7 @@ def test_unsupported_spaces(agent, env, options, message):
 @pytest.mark.parametrize("sizes", [(6,), (5, 3)])
 def test_learns_under_masks(agent, sizes):
     env = MaskedBandit(sizes)
-    model = build(agent, env, gamma=0.5, **plain(agent, entropy_floor=0.1, divergence=0.05)).learn(2000)
+    model = build(agent, env, gamma=0.5, **plain(agent, entropy_floor=0.1, divergence=0.05, stray_share=0.002)).learn(2000)
     masks = np.array([env.reset(seed=seed) and env.action_masks() for seed in range(300)])
     probabilities = model.action_probabilities(np.zeros((300, 1)), masks)
     assert (probabilities[~masks] == 0).all()
