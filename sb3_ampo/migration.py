@@ -51,6 +51,7 @@ def upgrade_model(
     if not _is_old(fields["format_version"], source):
         return source
     data: Any
+    states: Any
     data, states, variables = load_from_zip_file(source, custom_objects=replaced | {"_iterates": None}, device="cpu")
     version = data.get("_defaults_format", data["format_version"])  # a model of format 1 kept its shapes when saved again
     arguments = data["policy_kwargs"] | {name: data[name] for name in ("observation_space", "action_space", "n_bins")}

@@ -45,7 +45,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         "CnnLstmPolicy": CnnLstmPolicy,
         "MultiInputLstmPolicy": MultiInputLstmPolicy,
     }
-    policy: AMPOPolicy  # type: ignore[assignment]
+    policy: AMPOPolicy
 
     LITERAL: ClassVar[dict[str, Any]] = {
         "normalize_advantage": False,

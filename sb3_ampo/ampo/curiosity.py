@@ -1,12 +1,14 @@
 """A drive toward what is new. It has a critic of its own, so the env's rewards and their Q never see it."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.logger import Logger
 from torch import nn
 
+from sb3_ampo.ampo.critic import Critic
 from sb3_ampo.ampo.evaluation import Batch
 from sb3_ampo.ampo.policies import AMPOPolicy
 from sb3_ampo.ampo.soap import Soap
@@ -32,7 +34,8 @@ class Curiosity(nn.Module):
 
     def __init__(self, policy: AMPOPolicy) -> None:
         super().__init__()
-        self.critic = type(policy.critic)(policy.features_dim, policy.layout, _WIDTHS, nn.ReLU, layer_norm=True)
+        kind: Any = type(policy.critic)
+        self.critic: Critic = kind(policy.features_dim, policy.layout, _WIDTHS, nn.ReLU, layer_norm=True)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
         self.register_buffer("need", th.zeros(()))
         self.to(policy.device)

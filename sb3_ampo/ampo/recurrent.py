@@ -97,7 +97,7 @@ class MlpLstmPolicy(AMPOPolicy):
 
     def _input_layers(self) -> list[tuple[th.Tensor, th.Tensor]]:
         input_weight, _, input_bias, _ = self.lstm.all_weights[0]
-        return [*super()._input_layers(), (input_weight, input_bias)]  # type: ignore[list-item]
+        return [*super()._input_layers(), (input_weight, input_bias)]
 
     def stepper(self) -> Callable[[Any, np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Scores and next states, from observations and states, in NumPy."""

@@ -96,10 +96,12 @@ class _FlatStep:
         self.count = states[weights[0]]["step"].to("cpu", copy=True)
         self.means, self.parts = self._views(self.mean), []
         others = map(self._views, (self.square, self.gradient, self.move))
-        for weight, *views in zip(weights, self.means, *others, strict=True):
+        for weight, mean, square, gradient, move in zip(weights, self.means, *others, strict=True):
             state = states[weight]
-            state.update(step=self.count, mean=views[0], square=views[1])
-            self.parts.append(_Rotated(weight, *views[2:], state, group) if "n_steps" in state else _Plain(weight, *views[2:]))
+            state.update(step=self.count, mean=mean, square=square)
+            self.parts.append(
+                _Rotated(weight, gradient, move, state, group) if "n_steps" in state else _Plain(weight, gradient, move)
+            )
 
     def _views(self, flat: th.Tensor) -> list[th.Tensor]:
         pieces = flat.split([weight.numel() for weight in self.weights])
@@ -109,7 +111,8 @@ class _FlatStep:
         group = self.group
         for part in self.parts:
             part.read_gradient()
-        length = group["lr"] * self._adam(*group["betas"], group["eps"])
+        beta1, beta2 = group["betas"]
+        length = group["lr"] * self._adam(beta1, beta2, group["eps"])
         for weight in self.weights if group["weight_decay"] else ():
             weight.mul_(1 - group["lr"] * group["weight_decay"])
         for part in self.parts:

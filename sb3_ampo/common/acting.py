@@ -29,6 +29,7 @@ class Actor:
         self.layout = layout = numpy_twin(policy.layout)
         self.score = policy.scorer()
         self.shape = (n_envs, *layout.table_shape)
+        size: tuple[int, ...]
         if layout.continuous:
             draw: Any = partial(rng.standard_normal, dtype=np.float32)
             self._sample, size = self._sample_gaussian, self.shape[:2]

@@ -198,7 +198,8 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         self._buffer_recipe = self._wanted_buffer()
         described = (self.n_steps, self.observation_space, self.action_space, self.policy.layout)
         settings = {"device": self.device, "gamma": self.gamma, "gae_lambda": self.gae_lambda, "n_envs": self.n_envs}
-        return (self.rollout_buffer_class or MirrorRolloutBuffer)(*described, **settings, **self.rollout_buffer_kwargs)
+        kind: Any = self.rollout_buffer_class or MirrorRolloutBuffer
+        return kind(*described, **settings, **self.rollout_buffer_kwargs)
 
     def _wanted_buffer(self) -> tuple[Any, ...]:
         return self.n_steps, self.n_envs, self.rollout_buffer_class, dict(self.rollout_buffer_kwargs)

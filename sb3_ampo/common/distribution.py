@@ -83,6 +83,9 @@ class GaussianDistribution(DiagGaussianDistribution):
     def log_prob(self, actions: Any) -> th.Tensor:
         return super().log_prob(self.layout.entries(actions).to(self.layout.unit.dtype))
 
+    def entropy(self) -> th.Tensor:
+        return self.distribution.entropy().sum(1)
+
     def sample(self) -> th.Tensor:
         return self.layout.to_env(draw_gaussian(self.scores, normal_like(self.scores[..., 0], self.rng)))
 

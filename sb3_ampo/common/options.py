@@ -91,9 +91,11 @@ class PpoOption(Option[Any]):
         return self if model is None else vars(model)[self.name]
 
 
-@cache
-def options_of(agent: type) -> list[Option[Any]]:
+def _find_options(agent: type) -> list[Option[Any]]:
     return [option for _, option in inspect.getmembers(agent, lambda member: type(member) is Option)]
+
+
+options_of: Callable[[type], list[Option[Any]]] = cache(_find_options)
 
 
 def given_options(model: Any) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LinearPolicy": LinearPolicy}
     algorithm_name = "NPGLogLinear"
-    policy: LinearPolicy  # type: ignore[assignment]
+    policy: LinearPolicy
 
     features = Option[str | Features | None](fixed=True)
     oracle = Option[str](partial(choice, known=oracles.ORACLES))

@@ -141,9 +141,8 @@ class ActionLayout(nn.Module):
     def check_actions(self, actions: Any, choices: th.Tensor) -> None:
         """Refuse what ``to_choices`` has rounded although it is no Box action, and what lies far outside a Box."""
         entries = self.entries(actions).cpu().numpy()
-        low, high = (
-            self._of_components(lambda leaf, end=end: getattr(leaf, end, np.nan)).astype(float) for end in ("low", "high")
-        )  # type: ignore[misc]
+        low = self._of_components(lambda leaf: getattr(leaf, "low", np.nan)).astype(float)
+        high = self._of_components(lambda leaf: getattr(leaf, "high", np.nan)).astype(float)
         slack = _MAX_OVERSHOOT * np.where(np.isfinite(high - low), high - low, 1.0)
         fits = np.isfinite(entries) & (entries >= low - slack) & (entries <= high + slack)
         if not self.continuous:
