@@ -58,7 +58,11 @@ def upgrade_model(
     data["architecture"] = _old_architecture(data["policy_class"], arguments, version)
     clocks = {name: data.pop(old, None) for name, old in _CLOCKS.items()}
     clocks = {"steps_learned": data["num_timesteps"], "cloned_at": -1} | {k: v for k, v in clocks.items() if v is not None}
-    states["steps"] = {name: th.tensor(clocks.get(name, name == "correction"), dtype=th.float64) for name in _CLOCKS}
+    clocks = {"iterations": 0, "correction": 1} | clocks
+    # A clone stood still for 5,000 steps, and its steps grew over 30,000 more.
+    cloned_at = clocks.pop("cloned_at")
+    clocks["confidence"] = 1 if cloned_at < 0 else np.clip((clocks["steps_learned"] - cloned_at - 5_000) / 30_000, 0, 1)
+    states["steps"], data["_pretrained"] = {k: th.tensor(v, dtype=th.float64) for k, v in clocks.items()}, cloned_at >= 0
     _upgrade_weights(states["policy"], data["architecture"], version)
     if "policy.optimizer" in states:
         _upgrade_optimizer(states["policy.optimizer"])

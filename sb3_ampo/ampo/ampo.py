@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -10,8 +11,9 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ampo.ampo import options
+from sb3_ampo.ampo import offline, options
 from sb3_ampo.ampo.averaging import Averaging
 from sb3_ampo.ampo.curiosity import Curiosity
 from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, fit_critic, replay_contradiction
@@ -21,10 +23,16 @@ from sb3_ampo.common.agent import MirrorDescentAlgorithm, forget_lr_schedule
 from sb3_ampo.common.buffers import MirrorRolloutBuffer
 from sb3_ampo.common.options import Option, check_schedule, share
 from sb3_ampo.learning.backprop import weighted_error
+from sb3_ampo.learning.experience import Experience
 from sb3_ampo.learning.fitting import Fitter
+from sb3_ampo.learning.goals import Hindsight, check_goals
 from sb3_ampo.learning.heads import QEstimate
 from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING
+from sb3_ampo.learning.logs import Logs
+from sb3_ampo.learning.normalization import Normalization
 from sb3_ampo.learning.randomness import make_generator
+from sb3_ampo.learning.recording import Recorder
+from sb3_ampo.learning.replay import Replay
 from sb3_ampo.learning.settings import USUAL_ROLLOUT, Settings, check_settings, tuned_values, youth
 from sb3_ampo.learning.stepping import Request
 from sb3_ampo.learning.transitions import Estimates, Transitions
@@ -32,6 +40,22 @@ from sb3_ampo.mirror_maps import MirrorMap
 from sb3_ampo.parsing import flag, integer, number
 from sb3_ampo.schedules import ScheduleLike
 from sb3_ampo.spaces.components import Bins
+
+Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
+_HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "stray_share")
+
+
+def _unanchored(targets: th.Tensor, batch: Batch) -> th.Tensor:
+    return targets
+
+
+def _default_curiosity(model: Any) -> float:
+    """Hindsight makes the rewards dense already, and the goals that it pastes in would all look new."""
+    return 0.0 if model.n_sampled_goal else options.usual("curiosity")(model)
+
+
+def _moves(request: Request, s: Settings) -> bool:
+    return request.amount > 0 and s.learning_rate > 0
 
 
 class NeuralMirrorDescent(MirrorDescentAlgorithm):
@@ -65,8 +89,9 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     replay_ratio = Option[float](
         partial(number, above=True, high=options.MAX_REPLAY_RATIO), default=options.default_replay_ratio
     )
-    curiosity = Option[float](number, default=options.usual("curiosity"))
+    curiosity = Option[float](number, default=_default_curiosity)
     replay_size = Option[int](partial(integer, low=0), default=options.default_replay_size)
+    n_sampled_goal = Option[int](partial(integer, low=0, high=64))
     mirror_map = Option[str | MirrorMap](options.check_map, apply=lambda model, spec: model.policy.use_map(spec))
     score_decay = Option[float | None](share, optional=True)
     advantage_clip = Option[float | None](partial(number, above=True), optional=True)
@@ -99,6 +124,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         action_weighting: str = DEFAULT_ACTION_WEIGHTING,
         state_weighting: str = "visits",
         replay_size: int | None = None,
+        n_sampled_goal: int = 0,
         n_bins: Bins = None,
         settings: dict[str, Any] | None = None,
         max_grad_norm: float | None = None,
@@ -118,24 +144,61 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _update(self, rollout: Transitions) -> None:
         """Estimate Q^t, then fit the scores to ∇h(π^t) + η_t Q^t. The projection happens when the policy acts."""
         policy, n_latest, (s, request) = self.policy, len(rollout), self._resolve()
-        moves = request.amount > 0 and s.learning_rate > 0
+        experience, moves = self._experience(s), _moves(request, s)
         rollout.log_probs[:] = acted_log_probs(policy, rollout)
         if moves:
-            policy.update_statistics(rollout.observations)
+            policy.update_statistics(experience.likely_observations(rollout))
         with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
-            drawn = self.replay.draw(rollout, options.rows_to_replay(self, n_latest), self.rng, s.recency)
-            batch = evaluate(policy, drawn, drawn.state_weights(self.state_weighting, s.gamma), s, self.rng)  # π^t, Retrace
-            batch.returns[:n_latest] = self.rollout_buffer.settle(batch.estimates(rollout))
-            contradiction = replay_contradiction(policy, batch, n_latest)
-            batch = self._fit_critic(batch, n_latest, s, hold_policy=not moves)  # the states of v_t
-            q = self.drive.steer(estimate_q(policy, batch, s, self.rng), batch, s, self.rng, self.logger)  # Q^t
-            step = self.steps.choose(request, batch.old, q.values, q.spread, s.reach)  # η_t
-            new_scores = self._step(batch, q, step.size, n_latest, s) if step.size > 0 else batch.old.scores
-            self.steps.review(self.logger, step, batch.old, new_scores)
-        self.logger.record("train/disagreement", contradiction)
+            batch = self._evaluate(experience.draw(rollout, options.rows_to_replay(self, n_latest)), s)  # π^t, Retrace
+            contradiction = self._review(batch, rollout, s)
+            self._improve(batch, n_latest, s, request)
         for keeper in (self.replay, self.steps):
             keeper.forget(s.forgetting * contradiction**2)
+
+    def _improve(self, batch: Batch, n_latest: int, s: Settings, request: Request, anchor: Anchor = _unanchored) -> None:
+        """The mirror step, on a rollout with its replay or on logs alone."""
+        batch = self._fit_critic(batch, n_latest, s, hold_policy=not _moves(request, s))  # the states of v_t
+        q = self.drive.steer(estimate_q(self.policy, batch, s, self.rng), batch, s, self.rng, self.logger)  # Q^t
+        step = self.steps.choose(request, batch.old, q.values, q.spread, s.reach)  # η_t
+        new_scores = self._step(batch, q, step.size, n_latest, s, anchor) if step.size > 0 else batch.old.scores
+        self.steps.review(self.logger, step, batch.old, new_scores)
         self._n_updates += s.n_epochs
+
+    def _evaluate(self, steps: Transitions, s: Settings) -> Batch:
+        return evaluate(self.policy, steps, steps.state_weights(self.state_weighting, s.gamma), s, self.rng)
+
+    def _review(self, batch: Batch, rollout: Transitions, s: Settings) -> float:
+        """Read what the rollout says of the critic before that is fitted to it, and give how far it contradicts the replay."""
+        batch.returns[: len(rollout)] = self.rollout_buffer.settle(batch.estimates(rollout))
+        offline.weigh_critic(self, batch, len(rollout), s.evidence)
+        contradiction = replay_contradiction(self.policy, batch, len(rollout))
+        self.logger.record("train/disagreement", contradiction)
+        return contradiction
+
+    def _experience(self, s: Settings) -> Experience:
+        hindsight = Hindsight(self.env) if self.env is not None and s.n_sampled_goal else None
+        normalization = self._normalization() if hindsight or self.replay.logs.size() else None
+        return Experience(self.replay, normalization, hindsight, self.policy.layout.real, s, self.rng)
+
+    def _normalization(self) -> Normalization:
+        return Normalization(self.get_vec_normalize_env(), self.observation_space)
+
+    def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
+        self.collector.recorder = (
+            Recorder(Hindsight(env), self._normalization(), self.replay, self._last_obs) if self.n_sampled_goal else None
+        )
+        return super().collect_rollouts(env, *args, **kwargs)
+
+    def _remember(self, rollout: Transitions) -> None:
+        steps, infos = (rollout, []) if self.collector.recorder is None else self.collector.recorder.annotate(rollout)
+        self.replay.add(steps, self.replay_size, infos)
+
+    def _clone(self, *arguments: Any) -> None:
+        super()._clone(*arguments)
+        self.averaging.lead.zero_()  # the clone is the iterate too
+
+    def _take_logs(self, logs: Logs, replay: Replay, n_steps: int) -> None:
+        offline.take_logs(self, logs, replay, n_steps)
 
     def _resolve(self) -> tuple[Settings, Request]:
         """The numbers of the coming update, and the step that it is to take."""
@@ -149,12 +212,11 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         )
         # A longer rollout has less noise, and fewer steps of it have to cover the same ground.
         divergence = s.divergence * math.sqrt(self.n_steps * self.n_envs / USUAL_ROLLOUT)
-        request, trust = (
-            self.steps.request(self._step_schedule(divergence), self._current_progress_remaining),
-            self.steps.trust,
-        )
-        s = replace(s, curiosity=trust * s.curiosity * youth(self.steps.n_learned, s.half_life))
-        return replace(s, max_decay=trust * s.max_decay, score_decay=s.score_decay and trust * s.score_decay), request
+        request = self.steps.request(self._step_schedule(divergence), self._current_progress_remaining)
+        s, trust = replace(s, curiosity=s.curiosity * youth(self.steps.n_learned, s.half_life)), self.steps.trust
+        # All else that would move a clone waits for the critic too, and so does the noise of the scores' fit.
+        held = {name: getattr(s, name) and trust * getattr(s, name) for name in _HELD_WITH_THE_STEP}
+        return replace(s, score_rate=math.sqrt(trust) * s.score_rate, **held), request
 
     @property
     def settings_in_force(self) -> dict[str, float]:
@@ -186,11 +248,11 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             else replace(batch, features=policy.over_all(policy.critic_features, batch.observations))
         )
 
-    def _step(self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings) -> th.Tensor:
+    def _step(self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings, anchor: Anchor) -> th.Tensor:
         """Fit the score network to the mirror step's target, and return its new scores."""
         policy, old = self.policy, batch.old
         targets, decay = old.target(q, step_size, s)
-        weights = old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
+        targets, weights = anchor(targets, batch), old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
         policy.score_net.rescale(old.network_scale(targets), policy.score_net.offset)
         fitter = self._fitter(s.n_epochs * n_latest, n_latest, s.score_rate * s.learning_rate, s)
         inputs, score = (
@@ -221,6 +283,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
 
     def _check_options(self) -> None:
         options.check_together(self)
+        if self.n_sampled_goal:
+            check_goals(self.env, self.policy.recurrent, self.replay_size)
 
     def _default_n_steps(self) -> int:
         return options.default_n_steps(self)
@@ -253,6 +317,7 @@ class AMPO(NeuralMirrorDescent):
     :param action_weighting: the regression's weights: ``"taken"``, ``"policy"``, ``"uniform"`` or ``"mixture:x"``
     :param state_weighting: ``"visits"``, or ``"discounted"`` by γ to the power of the step in the episode
     :param replay_size: steps of recent experience to keep
+    :param n_sampled_goal: for each replayed step, how many are replayed with a goal that their episode reached later
     :param n_bins: puts a Box action on a grid, with this many values for every entry, or one number for each
     :param settings: any other tuned number by its name, such as ``{"averaging": 0}``. A pair moves from one to the other
     """

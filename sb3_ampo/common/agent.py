@@ -25,8 +25,9 @@ from sb3_ampo.common.collection import Collector
 from sb3_ampo.common.devices import choose_device
 from sb3_ampo.common.options import Option, PpoOption
 from sb3_ampo.common.policies import Observation, ProjectionPolicy
-from sb3_ampo.learning.cloning import clone
+from sb3_ampo.learning.cloning import CLONING_STEPS, clone
 from sb3_ampo.learning.guard import blaming_huge_observations, rollback_on_failure
+from sb3_ampo.learning.logs import Logs
 from sb3_ampo.learning.randomness import make_generator
 from sb3_ampo.learning.replay import Replay
 from sb3_ampo.learning.stepping import StepControl
@@ -55,7 +56,7 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
     rollout_buffer: MirrorRolloutBuffer
     first_action = "policy"
     _last_memory: np.ndarray | None = None  # a recurrent policy's state
-    _trained_normalized = False
+    _trained_normalized = _pretrained = False
 
     learning_rate: Any = Option(options.check_schedule, optional=True, apply=forget_lr_schedule)
     n_steps: Any = Option(integer, default=lambda model: model._default_n_steps())
@@ -259,27 +260,54 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
             self._update(rollout)
             self.policy.refuse_ignored_overrides(rollout.observations, rollout.choices)  # once outputs are not all 0
             self.steps.advance(len(rollout))
-        self.replay.add(rollout, self._replay_capacity())
+        self._remember(rollout)
         options.publish_options(self)
         reporting.record_rollout(self)
 
-    def pretrain(self: Model, observations: Any, actions: Any, action_masks: Any = None, *, n_steps: int = 1500) -> Model:
-        """Clone demonstrations. Later learning starts gently, so that the clone lasts until the critic can improve on it.
+    def _remember(self, rollout: Transitions) -> None:
+        self.replay.add(rollout, self._replay_capacity())
 
-        :param observations: a batch, as ``predict`` takes it
+    def pretrain(
+        self: Model,
+        observations: Any,
+        actions: Any = None,
+        action_masks: Any = None,
+        *,
+        rewards: Any = None,
+        next_observations: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        n_steps: int = CLONING_STEPS,
+    ) -> Model:
+        """Clone demonstrations. Given their outcomes too, keep them in the replay and improve on the clone.
+
+        :param observations: a batch, or a Minari dataset in place of all the arrays. With ``rewards`` they are as the env
+            gives them, and else as ``predict`` takes them
         :param actions: a batch, as the env takes them
-        :param n_steps: gradient steps, of 256 rows each
+        :param n_steps: gradient steps of cloning, of 256 rows each. The other work grows in proportion
         """
         n_steps = integer("n_steps", n_steps)
-        obs, choices, legal = self.policy.read_demonstrations(observations, actions, action_masks)
-        with rollback_on_failure(self):
-            self.policy.update_statistics(obs)
-            self.policy.set_training_mode(True)
-            clone(self.policy, obs, choices, legal, n_steps, self.rng)
-            self.policy.set_training_mode(False)
-            self.policy.trained_with_masks |= legal is not None
-            self.steps.note_cloning()
+        logs = Logs(observations, actions, action_masks, rewards, next_observations, terminated, truncated).unpacked(
+            self.policy
+        )
+        if logs.has_outcomes:
+            self._take_logs(logs, self.replay, n_steps)
+        else:
+            with rollback_on_failure(self):
+                self._clone(*logs.demonstrations(self.policy), n_steps)
         return self
+
+    def _clone(self, obs: Any, choices: th.Tensor, legal: th.Tensor | None, n_steps: int) -> None:
+        clone(self.policy, obs, choices, legal, n_steps, self.rng)
+        self.steps.note_cloning()
+        self._pretrained = True
+
+    def _take_logs(self, logs: Logs, replay: Replay, n_steps: int) -> None:
+        """Keep ``replay`` with the logs added, and learn from them unless ``n_steps`` is 0."""
+        raise ValueError(
+            f"{type(self).__name__} only clones: give pretrain observations and actions alone. "
+            "AMPO and MDPO take rewards, next_observations, Minari datasets and SB3's replay buffers"
+        )
 
     def predict(
         self,
@@ -375,11 +403,17 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         saving.write_replay(self, path)
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
-        """Replace the replay with what ``save_replay_buffer`` wrote.
+        """Replace the replay with what ``save_replay_buffer`` wrote, ours or that of SB3's SAC, TD3 or DQN.
+
+        SB3's steps are kept as logs. A model that has learned nothing yet learns from them, as in ``pretrain``.
 
         :param truncate_last_traj: SB3's argument for HER. Every rollout is closed at its end already
         """
-        self.replay = saving.read_replay(self, path)
+        if isinstance(content := saving.read_replay(self, path), Logs):
+            is_new = not self.steps.n_iterations and not self._pretrained
+            self._take_logs(content, Replay(), CLONING_STEPS * is_new)
+        else:
+            self.replay = content
 
     @property
     def replay_buffer(self) -> Replay:

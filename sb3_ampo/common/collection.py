@@ -25,6 +25,7 @@ class Collector:
     def __init__(self) -> None:
         self.use_masking: bool | None = None
         self.last_infos: list[dict[str, Any]] | None = None  # of the last step, if there was one since the reset
+        self.recorder: Any = None  # of the latest rollout, for hindsight goals
 
     def collect(self, model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
         """Fill the buffer. Callbacks read this method's locals by name, so those are SB3's."""
@@ -56,6 +57,8 @@ class Collector:
             clipped_actions = actions
             new_obs, rewards, dones, infos = env.step(actions)
             model.num_timesteps += env.num_envs if idle is None else int((~idle).sum())
+            if self.recorder is not None:
+                self.recorder.record(episode_starts, idle, new_obs, rewards, infos)
 
             callback.update_locals(locals() | {"self": model})
             keep_going = callback.on_step()

@@ -240,21 +240,16 @@ class ProjectionPolicy(BasePolicy):
     def read_demonstrations(
         self, observations: Any, actions: Any, action_masks: Any
     ) -> tuple[Any, th.Tensor, th.Tensor | None]:
-        """Checked, as observations, choices and legal choices."""
+        """As observations, choices and legal choices. It checks all but the observations."""
         if self.recurrent:
             raise ValueError("pretrain takes single steps, from which a recurrent policy cannot learn what to remember")
-        space = self.observation_space
-        if isinstance(space, spaces.Dict) and isinstance(observations, list | np.ndarray):  # one nested value for each step
-            rows = [by_path(observation, space.spaces) for observation in observations]
-            observations = {key: np.array([row[key] for row in rows]) for key in space.spaces}
         obs, choices = self.obs_to_tensor(observations)[0], self.layout.to_choices(actions)
-        check_observations(obs, space)
-        if count(obs) != len(choices) or not len(choices):
-            raise ValueError(f"pretrain needs one action for each observation; got {len(choices)} for {count(obs)}")
+        if count(obs) != len(choices):
+            raise ValueError(f"pretrain needs one action for each observation; actions has {len(choices)} of {count(obs)}")
         self.layout.check_actions(actions, choices)
         legal = self._read_masks(action_masks, obs)
-        if legal is not None and not legal.gather(-1, as_columns(choices, legal)).all():
-            raise ValueError("A demonstrated action is illegal under its mask")
+        if legal is not None and not (allowed := legal.gather(-1, as_columns(choices, legal)).flatten(1).all(1)).all():
+            raise ValueError(f"The action in row {int(allowed.int().argmin())} of actions is illegal under action_masks")
         return obs, choices, legal
 
     def update_statistics(self, obs: PyTorchObs) -> None:

@@ -11,9 +11,11 @@ from typing import Any
 from uuid import uuid4
 from zipfile import BadZipFile, ZipFile
 
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import load_from_pkl, load_from_zip_file, save_to_pkl
 
 from sb3_ampo.common.options import options_of
+from sb3_ampo.learning.logs import Logs, from_sb3_buffer
 from sb3_ampo.learning.replay import Replay
 from sb3_ampo.migration import FORMAT_VERSION, upgrade_model, upgrade_replay
 from sb3_ampo.parsing import split_choice
@@ -103,8 +105,10 @@ def write_replay(model: Any, target: str | Path | io.BufferedIOBase) -> None:
         save_to_pkl(file, content)
 
 
-def read_replay(model: Any, source: str | Path | io.BufferedIOBase) -> Replay:
+def read_replay(model: Any, source: str | Path | io.BufferedIOBase) -> Replay | Logs:
     content = load_from_pkl(source)
+    if isinstance(content, ReplayBuffer):
+        return from_sb3_buffer(content, model.policy)
     if not (isinstance(content, dict) and content.keys() >= {"format_version", "spaces"}):
         raise ValueError(f"{source} is not a replay that save_replay_buffer wrote")
     content = upgrade_replay(content, source)
@@ -113,6 +117,11 @@ def read_replay(model: Any, source: str | Path | io.BufferedIOBase) -> Replay:
     replay = Replay.from_arrays(content, model.device)
     if replay.size() and replay.state_shape != model.policy.state_shape:
         raise ValueError(f"{source} holds experience of a policy with another memory: states of shape {replay.state_shape}")
+    goals = bool(getattr(model, "n_sampled_goal", 0))
+    if not replay.holds("legal" in replay.columns, notes=goals):
+        raise ValueError(f"{source} was collected with n_sampled_goal {'off' if goals else 'on'}: set the model's likewise")
+    if replay.logs.size() and not hasattr(model, "n_sampled_goal"):
+        raise ValueError(f"{source} holds logs, which {type(model).__name__} cannot learn from")
     return replay
 
 

@@ -8,17 +8,21 @@ import torch as th
 from sb3_ampo.learning.heads import policy_at
 from sb3_ampo.spaces.observations import count, take
 
+CLONING_STEPS = 1500
 _BATCH_SIZE = 256
-# After cloning, the policy stands still for this many steps, and then its steps grow to full size over this many more.
-_HOLD_STEPS, _RAMP_STEPS = 5_000, 30_000
 
 
 def clone(policy: Any, obs: Any, choices: th.Tensor, legal: th.Tensor | None, n_steps: int, rng: np.random.Generator) -> None:
     """Fit the policy to demonstrated choices, by the head's own loss."""
+    policy.update_statistics(obs)
+    policy.trained_with_masks |= legal is not None
+    if policy.layout.continuous:
+        _span_actions(policy, obs, choices)
     weights, rate = policy.cloning_parameters()
     optimizer, frozen = th.optim.Adam(weights, rate), [weight for weight in weights if not weight.requires_grad]
     schedule = th.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, n_steps)
     try:
+        policy.set_training_mode(True)
         for weight in frozen:
             weight.requires_grad_(True)
         for _ in range(n_steps):
@@ -30,11 +34,13 @@ def clone(policy: Any, obs: Any, choices: th.Tensor, legal: th.Tensor | None, n_
             optimizer.step()
             schedule.step()
     finally:
+        policy.set_training_mode(False)
         optimizer.zero_grad()
         for weight in frozen:
             weight.requires_grad_(False)
 
 
-def trust_in_critic(steps_since_cloning: int) -> float:
-    """The share of a full step that an update takes: a critic that has seen little would wreck the clone."""
-    return min(max((steps_since_cloning - _HOLD_STEPS) / _RAMP_STEPS, 0.0), 1.0) ** 2
+def _span_actions(policy: Any, obs: Any, choices: th.Tensor) -> None:
+    """Give a Gaussian head the extent of the demonstrated actions, which may be many units."""
+    head = policy_at(policy, policy.over_all(policy.scores, obs))
+    policy.score_net.rescale(head.network_scale(th.stack([choices, th.zeros_like(choices)], -1)), policy.score_net.offset)

@@ -1,5 +1,7 @@
 """Earlier experience, kept for the critic and for the states of the regression."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ STRETCH = 64  # the consecutive steps that are drawn together
 _COMPARED_ROWS, _NEIGHBOURS = 384, 8
 
 
-class Replay:
+class Ring:
     """A ring of slots, oldest first. The observation after a step lies in the next slot, unless the episode terminated.
 
     Where no step follows, at a time limit or a rollout's end, that slot holds nothing else and is not ``is_step``.
@@ -26,6 +28,8 @@ class Replay:
         self.columns: dict[str, Any] = {}
         self.first = self.n_slots = self.n_steps = 0
         self.horizon = 0.0  # how many of the newest slots are drawn from
+        self.infos: list[dict[str, Any]] = []  # of the steps, if they came with any
+        self.n_added = 0
 
     def size(self) -> int:
         return self.n_steps
@@ -35,17 +39,23 @@ class Replay:
         observations = self.columns.get("observations")
         return tuple(observations[STATE].shape[1:]) if has_memory(observations) else (0,)  # type: ignore[index]
 
-    def add(self, rollout: Transitions, capacity: int) -> None:
+    def add(self, rollout: Transitions, capacity: int, infos: Sequence[dict[str, Any]] = ()) -> None:
         """Keep a rollout, and the newest other steps that fit in ``capacity``."""
         if capacity == 0 or not self._fits(rollout):
             self.reset()
         if capacity == 0:
             return
+        if rollout.notes is not None:
+            serials = self.n_added + th.arange(len(rollout), device=rollout.rewards.device)
+            rollout = replace(rollout, notes=rollout.notes | {"serial": serials})
         slots = _as_slots(rollout)
         self._drop_oldest(min(self.n_steps + len(rollout) - capacity, self.n_steps))
         self._append(slots)
         self._drop_oldest(self.n_steps - capacity)
         self.horizon = min(self.horizon + count(slots), self.n_slots)
+        self.n_added += len(rollout)
+        self.infos += infos
+        del self.infos[: -self.n_steps]
 
     def forget(self, share: float) -> None:
         """Draw no longer from this oldest share of the rows."""
@@ -92,6 +102,21 @@ class Replay:
     def everything(self) -> Transitions:
         return self._read(np.arange(self.n_slots)[None])
 
+    def step_places(self) -> th.Tensor:
+        """Where in the ``columns`` the steps lie."""
+        places = self._places(np.arange(self.n_slots))
+        return places[self.columns["is_step"][places]]
+
+    def infos_of(self, steps: Transitions) -> list[dict[str, Any]]:
+        """Of steps with notes that were read from here."""
+        if not (self.infos and steps.notes):
+            return [{}] * len(steps)
+        return [self.infos[serial - self.n_added] for serial in steps.notes["serial"].tolist()]
+
+    def holds(self, masks: bool, notes: bool) -> bool:
+        """False once masking or hindsight has been switched on or off."""
+        return not self.n_slots or ("legal" in self.columns, "notes" in self.columns) == (masks, notes)
+
     def _read(self, stretches: np.ndarray, inside: np.ndarray | bool = True, weights: np.ndarray | None = None) -> Transitions:
         """The steps among these slots, (stretches, length), which are counted from the oldest.
 
@@ -114,8 +139,7 @@ class Replay:
         return th.as_tensor((self.first + slots) % count(self.columns), device=self.columns["is_step"].device)
 
     def _fits(self, rollout: Transitions) -> bool:
-        """False once masking has been switched on or off."""
-        return not self.n_slots or ("legal" in self.columns) == (rollout.legal is not None)
+        return self.holds(rollout.legal is not None, rollout.notes is not None)
 
     def _drop_oldest(self, n_steps: int) -> None:
         if n_steps > 0:
@@ -141,15 +165,59 @@ class Replay:
     def to_arrays(self) -> dict[str, Any]:
         """As plain NumPy data, which loads on any device."""
         steps = vars(self.everything().map(lambda column: column.cpu().numpy())) if self.n_steps else None
-        return {"steps": steps, "horizon": self.horizon}
+        return {"steps": steps, "horizon": self.horizon, "infos": self.infos}
+
+    @classmethod
+    def from_arrays(cls, content: dict[str, Any], device: th.device) -> Any:
+        ring = cls()
+        if content["steps"] is not None:
+            steps = Transitions(**content["steps"]).map(lambda column: th.as_tensor(column, device=device))
+            ring.add(steps, len(steps), content.get("infos", ()))
+            ring.horizon = min(content["horizon"], ring.horizon)
+        return ring
+
+
+class Replay(Ring):
+    """The agent's own recent steps, and beside them the ``logs``, which neither capacity nor forgetting removes.
+
+    Logs and steps with notes are as the env gave them. Other steps are as the agent met them, after any ``VecNormalize``.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.logs, self.episodes = Ring(), np.zeros(0, np.int64)
+
+    def size(self) -> int:
+        return self.n_steps + self.logs.n_steps
+
+    def add_logs(self, steps: Transitions, every_choice: th.Tensor) -> None:
+        """It makes a new ring, so a shallow copy of the replay is left as it was."""
+        if self.logs.n_steps:
+            earlier = self.logs.everything()
+            if (earlier.notes is None) != (steps.notes is None):
+                raise ValueError("n_sampled_goal has been switched on or off since the replay's earlier logs were given")
+            if earlier.notes and steps.notes:
+                del earlier.notes["serial"]
+                episodes = steps.notes["episode"] + earlier.notes["episode"].max()
+                steps = replace(steps, notes=steps.notes | {"episode": episodes})
+            steps = Transitions.join([earlier, steps], every_choice)
+        self.logs = Ring()
+        self.logs.add(steps, len(steps))
+
+    def number_episodes(self, starts: np.ndarray) -> np.ndarray:
+        """The number of each env's episode, given which of them begin a new one."""
+        fresh = self.episodes.max(initial=0) + 1 + np.arange(len(starts))
+        self.episodes = np.where(starts, fresh, self.episodes) if len(starts) == len(self.episodes) else fresh
+        return self.episodes
+
+    def to_arrays(self) -> dict[str, Any]:
+        return super().to_arrays() | {"logs": self.logs.to_arrays(), "episodes": self.episodes}
 
     @classmethod
     def from_arrays(cls, content: dict[str, Any], device: th.device) -> "Replay":
-        replay = cls()
-        if content["steps"] is not None:
-            steps = Transitions(**content["steps"]).map(lambda column: th.as_tensor(column, device=device))
-            replay.add(steps, len(steps))
-            replay.horizon = min(content["horizon"], replay.horizon)
+        replay = super().from_arrays(content, device)
+        if "logs" in content:
+            replay.logs, replay.episodes = Ring.from_arrays(content["logs"], device), content["episodes"]
         return replay
 
 

@@ -29,6 +29,7 @@ class Settings:
     baseline: bool
     action_weighting: str
     max_grad_norm: float | None
+    n_sampled_goal: int
     # The entries of its `settings` argument, which `TUNED` describes.
     half_life: float
     divergence: float
@@ -44,6 +45,9 @@ class Settings:
     averaging: float
     recency: float
     forgetting: float
+    goal_run: float
+    evidence: float
+    clone_pull: float
     guidance: float
 
 
@@ -100,6 +104,12 @@ TUNED = {
     "forgetting": Tuned(1, 1, 0, 1),
     # Curiosity is halved where a typical state's value stands out by this many advantages.
     "guidance": Tuned(6, 6, 1e18, 1e18),
+    # The most consecutive steps that share a hindsight goal, and so one trace.
+    "goal_run": Tuned(8, 8, 1, 64),
+    # After cloning, the sum of the critic's squared z-scores that earns full steps.
+    "evidence": Tuned(60, 60, 0, 1e18),
+    # The share of the way back to the clone that each step on logs goes.
+    "clone_pull": Tuned(0.07, 0.07, 0, 1),
 }
 
 

@@ -7,7 +7,6 @@ import torch as th
 from stable_baselines3.common.logger import Logger
 from torch import nn
 
-from sb3_ampo.learning.cloning import trust_in_critic
 from sb3_ampo.learning.guard import NON_FINITE_UPDATE
 from sb3_ampo.learning.heads import Head
 from sb3_ampo.schedules import Divergence, StepSchedule
@@ -35,12 +34,12 @@ class StepControl(nn.Module):
 
     iterations: th.Tensor
     steps_learned: th.Tensor  # unlike `num_timesteps`, `learn` never resets it
-    cloned_at: th.Tensor  # the steps learned from when `pretrain` last ran, or else negative
+    confidence: th.Tensor  # 1, but for the time after cloning in which the critic has yet to prove itself
     correction: th.Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for name, start in {"iterations": 0, "steps_learned": 0, "cloned_at": -1, "correction": 1}.items():
+        for name, start in {"iterations": 0, "steps_learned": 0, "confidence": 1, "correction": 1}.items():
             self.register_buffer(name, th.tensor(start, dtype=th.float64))
 
     @property
@@ -53,8 +52,8 @@ class StepControl(nn.Module):
 
     @property
     def trust(self) -> float:
-        """The share of a full step that an update takes."""
-        return 1.0 if self.cloned_at < 0 else trust_in_critic(self.n_learned - int(self.cloned_at))
+        """The share of a full step that an update takes. A divergence is the square of a distance."""
+        return self.confidence.item() ** 2
 
     def advance(self, n_steps: int) -> None:
         self.iterations += 1
@@ -65,7 +64,17 @@ class StepControl(nn.Module):
         self.steps_learned *= 1 - share
 
     def note_cloning(self) -> None:
-        self.cloned_at.copy_(self.steps_learned)
+        """A critic that has learned only noise would wreck the clone, so the policy waits for evidence."""
+        self.confidence.zero_()
+
+    def weigh(self, predicted: th.Tensor, observed: th.Tensor, needed: float) -> None:
+        """Gain confidence from a critic whose advantages predict those of returns that it has not been fitted to.
+
+        The evidence is the square of their covariance's z-score, less the 1 that chance would give.
+        """
+        products = (predicted - predicted.mean()).double() * (observed - observed.mean())
+        z = (products.sum() / products.norm()).nan_to_num(0).clamp(min=0).item()
+        self.confidence.add_(max(z**2 - 1, 0) / needed if needed else 1).clamp_(max=1)
 
     def request(self, schedule: StepSchedule, progress_remaining: float) -> Request:
         return Request(self.trust * schedule(progress_remaining, self.n_iterations), isinstance(schedule, Divergence))
@@ -91,6 +100,8 @@ class StepControl(nn.Module):
         movement = old.movement(new_scores)
         if not math.isfinite(movement["divergence"]):
             raise ValueError(NON_FINITE_UPDATE)
+        if self.trust < 1:
+            logger.record("train/trust", self.trust)
         wanted = {"divergence_wanted": step.wanted} if step.wanted else {}
         for name, value in (movement | wanted | {"entropy_loss": -movement["entropy"], "step_size": step.size}).items():
             logger.record(f"train/{name}", value)

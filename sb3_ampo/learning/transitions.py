@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch as th
 
 from sb3_ampo.arrays import namespace
-from sb3_ampo.spaces.observations import concatenate, map_leaves
+from sb3_ampo.spaces.observations import concatenate, map_leaves, take
 
 LEAST_LOG_PROB = -1e4  # the probability of an action that was taken may round to 0
 
@@ -35,6 +35,7 @@ class Transitions:
     # The next observation of each row that neither continues nor terminated: at a time limit or a stretch's end.
     final_observations: Any
     weights: Any = None  # in the critic's fit; 1 unless replay drew the row more often than its due
+    notes: dict[str, Any] | None = None  # more columns, for relabelling with other goals
 
     def __post_init__(self) -> None:
         if self.weights is None:
@@ -53,6 +54,17 @@ class Transitions:
         next_values[self.cut_short] = final_values
         return next_values
 
+    def followed_by(self, observations: Any) -> "Transitions":
+        """With ``final_observations`` taken from the next observation of every row."""
+        return replace(self, final_observations=take(observations, self.cut_short.nonzero()[:, 0]))
+
+    def select(self, kept: th.Tensor, following: Any) -> "Transitions":
+        """The rows that are ``kept``. ``following`` is the next observation of every row."""
+        rows = kept.nonzero()[:, 0]
+        cut = replace(self, continues=self.continues & kept.roll(-1), final_observations=following)
+        selected = cut.map(lambda column: take(column, rows))
+        return selected.followed_by(selected.final_observations)
+
     def state_weights(self, weighting: str, gamma: float) -> th.Tensor:
         """The weight of each row's state, summing to 1."""
         if weighting == "visits":
@@ -67,7 +79,10 @@ class Transitions:
         return replace(self, **{name: map_leaves(function, column) for name, column in columns.items()})
 
     @staticmethod
-    def join(parts: Sequence["Transitions"]) -> "Transitions":
+    def join(parts: Sequence["Transitions"], every_choice: th.Tensor | None = None) -> "Transitions":
+        """:param every_choice: the mask for parts that have none, where others do"""
+        if every_choice is not None and any(part.legal is not None for part in parts):
+            parts = [replace(p, legal=every_choice.expand(len(p), -1, -1)) if p.legal is None else p for p in parts]
         columns = [[getattr(part, column.name) for part in parts] for column in fields(Transitions)]
-        joined: list[Any] = [None if column[0] is None else concatenate(column) for column in columns]
+        joined: list[Any] = [None if any(part is None for part in column) else concatenate(column) for column in columns]
         return Transitions(*joined)

@@ -16,6 +16,7 @@ from sb3_ampo.common.options import Option, check_schedule, share
 from sb3_ampo.descent import score_target
 from sb3_ampo.features import Features
 from sb3_ampo.features.builtin import default_features, is_table
+from sb3_ampo.learning.settings import TUNED
 from sb3_ampo.learning.stepping import Request, Step
 from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.npg import defaults, oracles
@@ -25,6 +26,7 @@ from sb3_ampo.npg.policies import LinearPolicy
 from sb3_ampo.parsing import choice, integer, number
 from sb3_ampo.schedules import Constant, ScheduleLike, make_schedule
 
+_EVIDENCE: Any = TUNED["evidence"].discrete
 _TD_DEFAULTS = {"learning_rate": 1.0, "batch_size": 32, "n_epochs": 10}
 # No solved step adds more to a score, or a rare state's few samples would settle its policy for good.
 _LARGEST_MOVE = 3.0
@@ -186,7 +188,7 @@ class NPGLogLinear(MirrorDescentAlgorithm):
             ent_coef = make_schedule(self.ent_coef, "ent_coef")(self._current_progress_remaining, self.steps.n_iterations)
             policy.theta.copy_(score_target(policy.theta, policy.q_weights / unit, step.size, ent_coef))
             if self.stray_share:
-                batch.bound_gaps(self.stray_share)
+                batch.bound_gaps(self.stray_share * self.steps.trust)
         new_scores = batch.scores() if step.size > 0 else batch.table.scores
         self.steps.review(self.logger, step, batch.table, new_scores)
         self.replay.forget(contradiction**3)
@@ -205,6 +207,9 @@ class NPGLogLinear(MirrorDescentAlgorithm):
         batch = self._evaluate(rollout)
         estimates = batch.estimates()
         edits = self.rollout_buffer.settle(estimates) - estimates.returns
+        if self.steps.trust < 1:
+            predicted = (batch.table.contrast(rollout.choices) * batch.current_q_values()).sum((1, 2))
+            self.steps.weigh(predicted, estimates.returns - estimates.values, _EVIDENCE)
         if may_adapt and self.policy.adapt_features(rollout.observations):
             batch.refit_to_new_features()
         rollout.log_probs[:] = estimates.log_probs
