@@ -19,6 +19,8 @@ from sb3_ampo.learning.transitions import LEAST_LOG_PROB, Estimates, Transitions
 from sb3_ampo.returns import lambda_returns, retrace_cuts
 from sb3_ampo.spaces.observations import take
 
+_LEVELLED_ROWS = 1024
+
 
 class Targets(NamedTuple):
     values: th.Tensor
@@ -109,10 +111,11 @@ def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> flo
     return contradiction(keys, batch.td_errors, n_latest)
 
 
-def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bool) -> float:
+def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bool, levelling: float = 0.0) -> float:
     """Regress Q(s, a) on the returns, and give the mean squared error in the reward's unit.
 
     :param hold_policy: whether features that the scores read too must stay as they are
+    :param levelling: the share of the mean error that is taken out first
     """
     critic = policy.critic
     critic.track(policy.value_moments, batch.returns)
@@ -123,6 +126,8 @@ def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bo
     def loss(features: th.Tensor, actions: th.Tensor, roots: th.Tensor, targets: th.Tensor) -> th.Tensor:
         return (roots * critic.normalised_q(policy.critic_inputs(features), actions) - targets).square().mean()
 
+    if levelling and not critic.is_blank:
+        _level(policy, batch, actions, levelling)
     fixed, columns = policy.features_are_fixed or (hold_policy and policy.scores_follow_critic), (actions, roots, targets)
     with policy.in_training():
         if fixed and policy.mlp_extractor is None:
@@ -133,6 +138,17 @@ def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bo
         else:
             mean_loss = fitter.fit(lambda obs, *rest: loss(policy.critic_features(obs), *rest), batch.observations, *columns)
     return mean_loss * critic.scale.item() ** 2
+
+
+@th.no_grad()
+def _level(policy: AMPOPolicy, batch: Batch, actions: th.Tensor, share: float) -> None:
+    """While all values rise or fall together, gradient steps that chase them would blur the far smaller advantages."""
+    critic, rows = policy.critic, slice(None, None, -(-len(batch) // _LEVELLED_ROWS))
+    errors = critic.normalised(batch.returns[rows]) - critic.normalised_q(
+        policy.critic_inputs(batch.features[rows]), actions[rows]
+    )
+    weights = batch.backup.steps.weights[rows]
+    critic.head.bias[0] += share * (weights @ errors) / weights.sum()
 
 
 @th.no_grad()

@@ -45,6 +45,7 @@ class Settings:
     averaging: float
     recency: float
     forgetting: float
+    levelling: float
     goal_run: float
     evidence: float
     clone_pull: float
@@ -104,6 +105,8 @@ TUNED = {
     "forgetting": Tuned(1, 1, 0, 1),
     # Curiosity is halved where a typical state's value stands out by this many advantages.
     "guidance": Tuned(6, 6, 1e18, 1e18),
+    # The share of the critic's mean error that goes into its last bias before each fit.
+    "levelling": Tuned(0, 1, 0, 1),
     # The most consecutive steps that share a hindsight goal, and so one trace.
     "goal_run": Tuned(8, 8, 1, 64),
     # After cloning, the sum of the critic's squared z-scores that earns full steps.
