@@ -110,7 +110,7 @@ TUNED = {
     # The most consecutive steps that share a hindsight goal, and so one trace.
     "goal_run": Tuned(8, 8, 1, 64),
     # After cloning, the sum of the critic's squared z-scores that earns full steps.
-    "evidence": Tuned(60, 60, 0, 1e18),
+    "evidence": Tuned(200, 60, 0, 1e18),
     # The share of the way back to the clone that each step on logs goes.
     "clone_pull": Tuned(0.07, 0.07, 0, 1),
 }
