@@ -35,11 +35,11 @@ METHODS = {
 }
 # A name in sb3_ampo: how many arguments the manual gives it by position, `self` included, and which it gives by name.
 CALLS = {
-    "AMPO": (2, f"{EVERY_AGENT} {NETWORKS} action_weighting"),
+    "AMPO": (2, f"{EVERY_AGENT} {NETWORKS} action_weighting n_sampled_goal"),
     "MDPO": (2, f"{EVERY_AGENT} {NETWORKS}"),
     "NPGLogLinear": (2, f"{EVERY_AGENT} features oracle ridge first_action"),
     **{f"{agent}.{method}": call for agent in ("AMPO", "MDPO", "NPGLogLinear") for method, call in METHODS.items()},
-    "AMPO.pretrain": (3, "action_masks n_steps"),
+    "AMPO.pretrain": (3, "action_masks n_steps rewards next_observations terminated truncated"),
     "BatchedEnv": (1, ""),
     "FlattenStructure": (1, ""),
     "GridExtractor": (1, "layer_norm"),
