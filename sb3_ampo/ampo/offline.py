@@ -102,7 +102,8 @@ def _improve(model: "Model", held_out: Transitions, n_steps: int) -> None:
 def _update(model: "Model", rate: float, anchor: "Anchor | None" = None) -> None:
     """Of the critic alone, or with an ``anchor`` of the policy too. With nothing to explore, nothing widens the policy."""
     (s, request), n_latest = model._resolve(), options.usual("rollout")(model)
-    s = replace(s, curiosity=0.0, max_decay=0.0, score_decay=0.0, stray_share=0.0, learning_rate=rate * s.learning_rate)
+    s = replace(s, curiosity=0.0, max_decay=0.0, score_decay=0.0, stray_share=0.0)
+    s = replace(s, learning_rate=rate * s.learning_rate, score_rate=s.score_rate / rate)
     batch = model._evaluate(model._experience(s).draw_logs(n_latest + options.rows_to_replay(model, n_latest)), s)
     if anchor is None:
         model._improve(batch, min(n_latest, len(batch)), s, Request(0.0, False))

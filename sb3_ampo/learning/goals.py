@@ -18,7 +18,6 @@ from sb3_ampo.learning.transitions import Transitions
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 Infos = Sequence[dict[str, Any]]
-_LONGEST_EPISODE = 2**32
 
 
 def check_goals(env: VecEnv | None, recurrent: bool, replay_size: int) -> None:
@@ -131,10 +130,10 @@ def _future_goals(
     A row keeps the goal of the row before it until that is reached, which lets a trace run on. Its goal is still uniform
     over what lies ahead of it, as under HER's "future".
     """
-    kept, places = ring.columns["notes"], ring.step_places()
-    keys, order = (kept["episode"][places] * _LONGEST_EPISODE + ring.columns["episode_steps"][places]).sort()
-    episodes = (steps.notes or {})["episode"] * _LONGEST_EPISODE
-    own, end = th.searchsorted(keys, episodes + steps.episode_steps), th.searchsorted(keys, episodes + _LONGEST_EPISODE)
+    kept, places, notes = ring.columns["notes"], ring.step_places(), steps.notes or {}
+    keys, order = (kept["episode"][places] * ring.n_added + kept["serial"][places]).sort()  # by episode, and then in time
+    episodes = notes["episode"] * ring.n_added
+    own, end = th.searchsorted(keys, episodes + notes["serial"]), th.searchsorted(keys, episodes + ring.n_added)
     chosen = own + own.new_tensor(rng.integers((end - own).cpu().numpy()))
     shares_goal = th.zeros_like(steps.continues)
     for offset in range(min(longest_run, len(steps)) - 1):

@@ -108,11 +108,11 @@ def test_goals_are_uniform_over_the_future_also_across_rollouts():
 
 
 def test_a_relabelled_step_keeps_the_probability_that_it_was_taken_with():
-    model = build(AMPO, Reach(), n_sampled_goal=2, settings={"forgetting": 0}).learn(192)
+    model = build(AMPO, Reach(), n_sampled_goal=2).learn(192)
     kept = model.replay.everything()
     taken = dict(zip(kept.choices[:, 0].tolist(), kept.log_probs.tolist(), strict=True))
-    drawn = model._experience(settings_of(model)).draw(model.rollout_buffer.rollout(), 500)
-    assert len(drawn) > 500 and drawn.log_probs[64:].tolist() == [taken[choice] for choice in drawn.choices[64:, 0].tolist()]
+    drawn = model._experience(settings_of(model)).draw(model.rollout_buffer.rollout(), 600)
+    assert len(drawn) > 600 and drawn.log_probs[64:].tolist() == [taken[choice] for choice in drawn.choices[64:, 0].tolist()]
 
 
 @pytest.mark.parametrize(("agent", "options"), [(AMPO, {}), (MDPO, {"mirror_map": "l2"})])
