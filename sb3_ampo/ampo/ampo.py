@@ -158,7 +158,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _improve(self, batch: Batch, n_latest: int, s: Settings, request: Request, anchor: Anchor = _unanchored) -> None:
         """The mirror step, on a rollout with its replay or on logs alone."""
         batch = self._fit_critic(batch, n_latest, s, hold_policy=not _moves(request, s))  # the states of v_t
-        q = self.drive.steer(estimate_q(self.policy, batch, s, self.rng), batch, s, self.rng, self.logger)  # Q^t
+        q = self.drive.steer(estimate_q(self.policy, batch, s, self.rng), batch, n_latest, s, self.rng, self.logger)  # Q^t
         step = self.steps.choose(request, batch.old, q.values, q.spread, s.reach)  # η_t
         new_scores = self._step(batch, q, step.size, n_latest, s, anchor) if step.size > 0 else batch.old.scores
         self.steps.review(self.logger, step, batch.old, new_scores)
@@ -229,16 +229,14 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         weights = rollout.state_weights(self.state_weighting, self.gamma)
         return evaluate(self.policy, rollout, weights, self._resolve()[0], make_generator(0)).estimates(rollout)
 
-    def _fitter(self, n_rows: float, n_latest: int, rate: float, s: Settings, run_length: int = 1) -> Fitter:
+    def _fitter(self, n_rows: float, rate: float, s: Settings, run_length: int = 1) -> Fitter:
         update_learning_rate(self.policy.optimizer, rate)
-        return Fitter(
-            self.policy.optimizer, math.ceil(n_rows), min(s.batch_size, n_latest), s.max_grad_norm, self.rng, run_length
-        )
+        return Fitter(self.policy.optimizer, math.ceil(n_rows), s.batch_size, s.max_grad_norm, self.rng, run_length)
 
     def _fit_critic(self, batch: Batch, n_latest: int, s: Settings, hold_policy: bool) -> Batch:
         """Fit the critic, and give as many of the rows as the fit of the scores will see, with their features renewed."""
         policy = self.policy
-        fitter = self._fitter(s.replay_ratio * n_latest, n_latest, s.learning_rate, s, policy.run_length)
+        fitter = self._fitter(s.replay_ratio * n_latest, s.learning_rate, s, policy.run_length)
         self.logger.record(
             "train/value_loss", fit_critic(policy, batch, fitter, hold_policy, s.levelling * (s.learning_rate > 0))
         )
@@ -256,7 +254,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         targets, decay = old.target(q, step_size, s)
         targets, weights = anchor(targets, batch), old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
         policy.score_net.rescale(old.network_scale(targets), policy.score_net.offset)
-        fitter = self._fitter(s.n_epochs * n_latest, n_latest, s.score_rate * s.learning_rate, s)
+        fitter = self._fitter(s.n_epochs * n_latest, s.score_rate * s.learning_rate, s)
         inputs, score = (
             (batch.features, policy.scores_from) if policy.scores_read_critic_features else (batch.observations, policy.scores)
         )

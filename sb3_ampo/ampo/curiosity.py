@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from torch import nn
 
-from sb3_ampo.ampo.critic import Critic
-from sb3_ampo.ampo.evaluation import Batch
+from sb3_ampo.ampo.evaluation import Backup, Batch
 from sb3_ampo.ampo.policies import AMPOPolicy
 from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.learning.backprop import readout_error
 from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.heads import QEstimate
+from sb3_ampo.learning.memory import without_memory
 from sb3_ampo.learning.novelty import novelty
 from sb3_ampo.learning.settings import Settings
 from sb3_ampo.spaces.components import is_continuous
@@ -30,6 +31,7 @@ class Curiosity(nn.Module):
     """Its weight fades with the steps learned, and sooner once the env's own rewards tell most states apart."""
 
     value_moments: th.Tensor
+    visits: th.Tensor
     need: th.Tensor  # from 0 to 1
 
     def __init__(self, policy: AMPOPolicy) -> None:
@@ -38,10 +40,14 @@ class Curiosity(nn.Module):
         self.critic: Critic = kind(policy.features_dim, policy.layout, _WIDTHS, nn.ReLU, layer_norm=True)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
         self.register_buffer("need", th.zeros(()))
+        space = policy.observation_space
+        self.register_buffer("visits", th.zeros(int(space.n) if isinstance(space, spaces.Discrete) else 0))
         self.to(policy.device)
         self.optimizer = Soap(self.parameters(), _RATE)
 
-    def steer(self, q: QEstimate, batch: Batch, s: Settings, rng: np.random.Generator, logger: Logger) -> QEstimate:
+    def steer(
+        self, q: QEstimate, batch: Batch, n_latest: int, s: Settings, rng: np.random.Generator, logger: Logger
+    ) -> QEstimate:
         """``q`` with the advantages of novelty added."""
         if s.curiosity >= _FADED:
             self.need.lerp_(self.need.new_tensor(_need(q, batch, s)), _NEED_RATE)
@@ -49,7 +55,7 @@ class Curiosity(nn.Module):
         logger.record("train/curiosity", weight * (weight >= _FADED))
         if weight < _FADED:
             return q
-        advantages = self._advantages(batch, s, rng)
+        advantages = self._advantages(batch, self._bonus(batch.backup, n_latest, rng), s, rng)
         if not advantages.any():
             return q
         length, unit = math.hypot(1, weight), q.spread or 1.0
@@ -57,11 +63,19 @@ class Curiosity(nn.Module):
             values=(q.values + weight * unit * advantages) / length, sampled_error=q.sampled_error / length, spread=unit
         )
 
-    def _advantages(self, batch: Batch, s: Settings, rng: np.random.Generator) -> th.Tensor:
+    def _bonus(self, backup: Backup, n_latest: int, rng: np.random.Generator) -> th.Tensor:
+        """1/√(visits) of each state. A Discrete observation's are counted, and others' are estimated from the batch."""
+        if not len(self.visits):
+            return novelty(backup.features, backup.steps.continues, rng)
+        observations = (backup.steps.observations, backup.steps.final_observations)
+        states = th.cat([without_memory(part).ravel() for part in observations]).long() % len(self.visits)
+        self.visits += states[:n_latest].bincount(minlength=len(self.visits))
+        return (1 + self.visits[states]).rsqrt()
+
+    def _advantages(self, batch: Batch, bonus: th.Tensor, s: Settings, rng: np.random.Generator) -> th.Tensor:
         """Fit the critic to the returns of a centred bonus, so that ending an episode neither pays nor costs."""
         critic, backup, old, steps = self.critic, batch.backup, batch.old, batch.backup.steps
-        bonus = novelty(backup.features, steps.continues, rng)
-        bonus -= bonus.mean()
+        bonus = bonus - bonus.mean()
         returns = backup.run(
             critic, backup.features, steps.following(bonus[: len(steps)], bonus[len(steps) :]), 0.0, rng
         ).returns

@@ -30,7 +30,7 @@ class Targets(NamedTuple):
 
 @dataclass
 class Backup:
-    """Retrace(λ) over some steps, for any critic and rewards. Its rows are the steps, and then their final observations."""
+    """Retrace(λ) over some steps, for any critic and any rewards. Its rows are the steps, then the final observations."""
 
     steps: Transitions
     features: th.Tensor

@@ -27,29 +27,41 @@ def usual(name: str) -> Callable[[Any], Any]:
     return lambda model: ARGUMENTS[name][is_continuous(model)]
 
 
-def _rollout_growth(model: Any) -> float:
-    """How many times as long as usual the rollout is, if it is longer."""
-    return max(model.n_steps * model.n_envs / usual("rollout")(model), 1)
+def _length(model: Any) -> float:
+    """The rollout's length, as a multiple of the usual one."""
+    return model.n_steps * model.n_envs / usual("rollout")(model)
 
 
-def default_n_steps(model: Any) -> int:
-    """With memory, a gradient can reach back only as far as a rollout goes."""
-    least = STRETCH if model.policy_class.recurrent else MIN_STEPS_PER_ENV
-    return max(usual("rollout")(model) // model.n_envs, least)
-
-
-def default_replay_ratio(model: Any) -> float:
+def _usual_ratio(model: Any) -> float:
     """A dueling critic of very few inputs has less to learn."""
     share = 1.0 if is_continuous(model) else min(max(flatdim(model.observation_space) / 8, 0.5), 1.0)
     return share * usual("replay_ratio")(model)
 
 
+def _effort(model: Any) -> float:
+    """The factor by which a high ``replay_ratio`` raises each of: the updates, their gradient steps, and the steps' rows."""
+    return max((type(model).replay_ratio.given(model) or 0) / _usual_ratio(model), 1.0) ** (1 / 3)
+
+
+def default_n_steps(model: Any) -> int:
+    """With memory, a gradient can reach back only as far as a rollout goes."""
+    least = STRETCH if model.policy_class.recurrent else MIN_STEPS_PER_ENV
+    return max(round(usual("rollout")(model) / _effort(model)) // model.n_envs, least)
+
+
+def default_replay_ratio(model: Any) -> float:
+    """A long rollout has more variety of its own. Some replay is always drawn."""
+    return max(_usual_ratio(model) / math.sqrt(max(_length(model), 1.0)), 2.0)
+
+
 def default_n_epochs(model: Any) -> int:
-    return math.ceil(usual("n_epochs")(model) / math.sqrt(_rollout_growth(model)))
+    return math.ceil(usual("n_epochs")(model) * _effort(model) ** 2 / math.sqrt(max(_length(model), 1.0)) - 1e-9)
 
 
 def default_batch_size(model: Any) -> int:
-    return round(usual("batch_size")(model) * math.sqrt(_rollout_growth(model)))
+    """It leaves each update some gradient steps, however short the rollout."""
+    wanted = usual("batch_size")(model) * _effort(model) * math.sqrt(max(_length(model), 1.0))
+    return round(min(wanted, model.n_steps * model.n_envs * _effort(model) ** 2))
 
 
 def default_replay_size(model: Any) -> int:

@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from sb3_ampo.extras import require
 from sb3_ampo.parsing import flag, integer
+from sb3_ampo.spaces.adaptation import adapt_env
 
 ENV_OPTIONS = ("n_envs", "normalize", "frame_stack", "env_wrapper", "env_kwargs")
 MAX_ENVS = 4096
@@ -65,7 +66,7 @@ def make_env(
     factory = partial(gym.make, env_id, **kwargs) if make is None else partial(make, env_id, kwargs)
     wrapper = require("rl_zoo3.utils", "zoo").get_wrapper_class(options) if options.get("env_wrapper") else None
     n_envs = integer("n_envs", options.get("n_envs", 1), high=MAX_ENVS)
-    env = make_vec_env(factory, n_envs, seed, wrapper_class=wrapper if is_atari(env_id) else partial(_WholeEpisodes, wrapper))
+    env = make_vec_env(factory, n_envs, seed, wrapper_class=wrapper if is_atari(env_id) else partial(_wrap, wrapper))
     normalize = options.get("normalize", False)
     if isinstance(normalize, dict) or flag("normalize", normalize):
         discount = {"gamma": options["gamma"]} if "gamma" in options else {}
@@ -79,6 +80,11 @@ def has_time_limit(env: VecEnv) -> bool:
     """Whether its episodes are sure to end. ALE keeps a limit of its own."""
     spec = env.get_attr("spec")[0]
     return spec is not None and (spec.max_episode_steps is not None or is_atari(spec.id))
+
+
+def _wrap(wrapper: Callable[[gym.Env], gym.Env] | None, monitor: Monitor) -> gym.Env:
+    """SB3's VecEnvs cannot hold nested observations."""
+    return adapt_env(_WholeEpisodes(wrapper, monitor))
 
 
 class _WholeEpisodes(gym.Wrapper):

@@ -131,7 +131,7 @@ class TableHead(Head):
         return self.taken(choices) if share is None else self.probabilities.lerp(self.uniform(), share)
 
     def surrogate(self, scores: th.Tensor, targets: th.Tensor, legal: th.Tensor | None) -> th.Tensor:
-        """The targets are ∇h(π^t) + ηQ, so the gradient in π is their difference from ∇h(π). The projection passes it on."""
+        """The targets are ∇h(π^t) + ηQ, so the gradient in π is their difference from ∇h(π)."""
         dual = self.layout.each(self.mirror_map.project_with_dual, scores, legal)[1]
         return ((dual - targets) * self.layout.each(self.mirror_map.project, scores, legal)).sum((1, 2))
 
