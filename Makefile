@@ -8,7 +8,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 PLANS := $(basename $(notdir $(wildcard benchmarks/plans/*.yml)))
 SCRIPTS := baselines data speed speed_mujoco theory
 
-.PHONY: scoreboard train test lint format benchmarks $(addprefix benchmark-,$(PLANS) $(SCRIPTS))
+.PHONY: scoreboard train test lint format docs benchmarks $(addprefix benchmark-,$(PLANS) $(SCRIPTS))
 
 train: $(VENV)/.installed
 	$(BIN)/sb3-ampo train --env CartPole-v1 $(ARGS)
@@ -24,6 +24,9 @@ lint: $(VENV)/.installed-dev
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/generate.py
 
 scoreboard: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.scripts.scoreboard $(ARGS)

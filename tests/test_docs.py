@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from docs.generate import rendered
+
 ROOT = Path(__file__).parent.parent
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{number}")
@@ -28,3 +30,18 @@ def test_every_link_leads_to_a_file():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_every_link_to_a_section_leads_to_a_heading():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], (
+                page.name,
+                anchor,
+            )
+
+
+def test_the_generated_parts_are_up_to_date():
+    stale = [page.name for page in (ROOT / "docs").glob("*.md") if rendered(page) != page.read_text(encoding="utf-8")]
+    assert not stale, "run `make docs`"
