@@ -9,14 +9,13 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from torch import nn
 
-from sb3_ampo.ampo.evaluation import Backup, Batch
+from sb3_ampo.ampo.evaluation import Batch, clipped
 from sb3_ampo.ampo.policies import AMPOPolicy
 from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.learning.backprop import readout_error
 from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.heads import QEstimate
-from sb3_ampo.learning.memory import without_memory
-from sb3_ampo.learning.novelty import novelty
+from sb3_ampo.learning.novelty import Frontier, novelty
 from sb3_ampo.learning.settings import Settings
 from sb3_ampo.spaces.components import is_continuous
 
@@ -24,72 +23,90 @@ _WIDTHS = [64, 64]
 _RATE = 1.5e-3
 _FADED = 0.1  # a weight below this is not worth the work
 _NEED_RATE = 0.2
+_ENOUGH_FINDS = 20  # so many halve the need
 _JUDGED_ROWS = 256
+_RARE_STEPS = 40  # gains are rare if so many steps often pass without one
+_MAX_COUNTS = 2**18
 
 
-class Curiosity(nn.Module):
-    """Its weight fades with the steps learned, and sooner once the env's own rewards tell most states apart."""
+class NoveltyCritic(nn.Module):
+    """Learns the returns of a bonus for rare states. It is centred, so ending an episode neither pays nor costs."""
 
     value_moments: th.Tensor
-    visits: th.Tensor
-    need: th.Tensor  # from 0 to 1
 
     def __init__(self, policy: AMPOPolicy) -> None:
         super().__init__()
         kind: Any = type(policy.critic)
         self.critic: Critic = kind(policy.features_dim, policy.layout, _WIDTHS, nn.ReLU, layer_norm=True)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
+
+    def q_values(self, batch: Batch, fitter: Fitter, rng: np.random.Generator) -> th.Tensor:
+        critic, backup, steps = self.critic, batch.backup, batch.backup.steps
+        bonus, rows = novelty(backup.features, steps.continues, rng), slice(len(steps))
+        rewards = steps.following(*(bonus - bonus.mean()).tensor_split([len(steps)]))
+        returns = backup.run(critic, backup.features, rewards, 0.0, rng).returns
+        critic.track(self.value_moments, returns)
+        critic.follow(batch.old)
+        columns = critic.inputs_and_readout(backup.features[rows], critic.describe(backup.policy.rows(rows), steps.choices))
+        fitter.regress(critic, readout_error, *columns, critic.normalised(returns))
+        with th.no_grad():
+            return critic.action_values(batch.features, batch.old, rng)[1]
+
+
+class Curiosity(nn.Module):
+    """Its weight fades with the steps learned, and sooner once the env's own rewards show the way."""
+
+    finds: th.Tensor  # how often a positive reward has followed a step with none
+    need: th.Tensor  # from 0 to 1
+
+    def __init__(self, policy: AMPOPolicy) -> None:
+        super().__init__()
+        space, layout = policy.observation_space, policy.layout
+        n_states = int(space.n) if isinstance(space, spaces.Discrete) and not (layout.continuous or policy.recurrent) else 0
+        self.frontier = Frontier(n_states, layout.table_shape) if 0 < n_states * layout.n_scores <= _MAX_COUNTS else None
+        self.learner = NoveltyCritic(policy) if self.frontier is None else None
+        self.register_buffer("finds", th.zeros(()))
         self.register_buffer("need", th.zeros(()))
-        space = policy.observation_space
-        self.register_buffer("visits", th.zeros(int(space.n) if isinstance(space, spaces.Discrete) else 0))
         self.to(policy.device)
-        self.optimizer = Soap(self.parameters(), _RATE)
+        self.optimizer = Soap([{"params": list(self.parameters())}], _RATE)  # type: ignore[list-item]
 
     def steer(
         self, q: QEstimate, batch: Batch, n_latest: int, s: Settings, rng: np.random.Generator, logger: Logger
     ) -> QEstimate:
         """``q`` with the advantages of novelty added."""
         if s.curiosity >= _FADED:
-            self.need.lerp_(self.need.new_tensor(_need(q, batch, s)), _NEED_RATE)
-        weight = s.curiosity * self.need.item()
+            gains = batch.backup.steps.rewards[:n_latest] > 0
+            self.finds += (gains[1:] & ~gains[:-1]).sum()
+            self.need.lerp_(0.5 ** (self.finds / _ENOUGH_FINDS) * _need(q, batch, s), _NEED_RATE)
+        weight, old = s.curiosity * self.need.item(), batch.old
         logger.record("train/curiosity", weight * (weight >= _FADED))
         if weight < _FADED:
             return q
-        advantages = self._advantages(batch, self._bonus(batch.backup, n_latest, rng), s, rng)
-        if not advantages.any():
+        if self.learner is None:
+            advantages = old.advantages(_counted_values(self.frontier, batch, n_latest))
+        else:
+            fitter = Fitter(self.optimizer, len(batch.backup.steps), s.batch_size, None, rng)
+            advantages = old.advantages(self.learner.q_values(batch, fitter, rng))
+        if (spread := old.spread(advantages)) == 0:
             return q
         length, unit = math.hypot(1, weight), q.spread or 1.0
-        return q._replace(
-            values=(q.values + weight * unit * advantages) / length, sampled_error=q.sampled_error / length, spread=unit
-        )
+        values = q.values + weight * unit / spread * clipped(old, advantages, s)
+        return q._replace(values=values / length, sampled_error=q.sampled_error / length, spread=unit)
 
-    def _bonus(self, backup: Backup, n_latest: int, rng: np.random.Generator) -> th.Tensor:
-        """1/√(visits) of each state. A Discrete observation's are counted, and others' are estimated from the batch."""
-        if not len(self.visits):
-            return novelty(backup.features, backup.steps.continues, rng)
-        observations = (backup.steps.observations, backup.steps.final_observations)
-        states = th.cat([without_memory(part).ravel() for part in observations]).long() % len(self.visits)
-        self.visits += states[:n_latest].bincount(minlength=len(self.visits))
-        return (1 + self.visits[states]).rsqrt()
 
-    def _advantages(self, batch: Batch, bonus: th.Tensor, s: Settings, rng: np.random.Generator) -> th.Tensor:
-        """Fit the critic to the returns of a centred bonus, so that ending an episode neither pays nor costs."""
-        critic, backup, old, steps = self.critic, batch.backup, batch.old, batch.backup.steps
-        bonus = bonus - bonus.mean()
-        returns = backup.run(
-            critic, backup.features, steps.following(bonus[: len(steps)], bonus[len(steps) :]), 0.0, rng
-        ).returns
-        critic.track(self.value_moments, returns)
-        critic.follow(old)
-        actions = critic.describe(backup.policy.rows(slice(len(steps))), steps.choices)
-        fitter = Fitter(self.optimizer, len(steps), s.batch_size, None, rng)
-        columns = critic.inputs_and_readout(backup.features[: len(steps)], actions)
-        fitter.regress(critic, readout_error, *columns, critic.normalised(returns))
-        with th.no_grad():
-            advantages = old.advantages(critic.action_values(batch.features, old, rng)[1])
-        spread = old.spread(advantages)
-        limit = (s.advantage_clip or math.inf) * spread
-        return advantages.clamp(-limit, limit) / spread if spread > 0 else advantages
+def _counted_values(frontier: Any, batch: Batch, n_latest: int) -> th.Tensor:
+    steps, policy = batch.backup.steps, batch.backup.policy
+    states, finals, chosen = (
+        part.ravel().long() % len(frontier.visits)
+        for part in (steps.observations, steps.final_observations, batch.observations)
+    )
+    head: Any = policy.rows(slice(len(steps)))
+    taken = head.taken(steps.choices)
+    # What cannot be chosen counts as tried.
+    tried = taken if head.legal is None else taken + ~head.legal
+    frontier.visits.index_add_(0, states[:n_latest], tried[:n_latest])
+    frontier.plan(states, taken, steps.following(states, finals), steps.terminated)
+    return frontier.values()[chosen]
 
 
 def _poverty(rewards: th.Tensor, actions: th.Tensor | None) -> float:
@@ -104,7 +121,7 @@ def _poverty(rewards: th.Tensor, actions: th.Tensor | None) -> float:
 
 
 def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
-    """Near 1 while the rewards are poor, and a typical state's value stands out no more than an action's advantage does."""
+    """Near 1 while gains are rare, rewards poor, and a typical state's value stands out no more than an advantage does."""
     widest = batch.old.advantages(q.values).abs().flatten(1).amax(1)
     if not widest.any():
         return 1.0
@@ -112,4 +129,5 @@ def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
     contrast = (batch.values - typical).abs().median() + typical.clamp(min=0)
     guidance = (contrast / (q.unit * widest[widest > 0].median())).item()
     actions = layout.entries(layout.to_env(steps.choices[:_JUDGED_ROWS])) if is_continuous(layout.space) else None
-    return _poverty(steps.rewards[:_JUDGED_ROWS], actions) ** 4 / (1 + min(guidance / s.guidance, 1e6) ** 4)
+    rarity = (steps.rewards[:_JUDGED_ROWS] <= 0).float().mean().item() ** _RARE_STEPS
+    return rarity * _poverty(steps.rewards[:_JUDGED_ROWS], actions) ** 4 / (1 + min(guidance / s.guidance, 1e6) ** 4)

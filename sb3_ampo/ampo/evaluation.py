@@ -162,10 +162,15 @@ def estimate_q(policy: AMPOPolicy, batch: Batch, s: Settings, rng: np.random.Gen
     if s.robustness:
         errors = batch.returns - batch.values - (old.contrast(batch.choices) * advantages).sum((1, 2))
         missed = s.robustness * old.sampled_q(batch.choices, errors, batch.log_ratios.exp())
-    if s.advantage_clip is not None:
-        limit = s.advantage_clip * old.spread(advantages)
-        advantages = advantages.clamp(-limit, limit)
+    advantages = clipped(old, advantages, s)
     q_values = advantages if s.baseline else old.advantages(advantages, values)
     if s.normalize_advantage and spread > 0:
         return QEstimate(q_values / spread, missed / spread, 1.0, spread)
     return QEstimate(q_values, missed, spread)
+
+
+def clipped(old: Head, advantages: th.Tensor, s: Settings) -> th.Tensor:
+    if s.advantage_clip is None:
+        return advantages
+    limit = s.advantage_clip * old.spread(advantages)
+    return advantages.clamp(-limit, limit)

@@ -16,6 +16,7 @@ from sb3_ampo.parsing import number
 from sb3_ampo.spaces import components
 
 MAX_REPLAY_RATIO = 65_536
+_SMALL_BATCH = 64
 _BYTES = 256 * 2**20  # that the default replay, and the rows of one update, may each take
 
 
@@ -59,9 +60,10 @@ def default_n_epochs(model: Any) -> int:
 
 
 def default_batch_size(model: Any) -> int:
-    """It leaves each update some gradient steps, however short the rollout."""
-    wanted = usual("batch_size")(model) * _effort(model) * math.sqrt(max(_length(model), 1.0))
-    return round(min(wanted, model.n_steps * model.n_envs * _effort(model) ** 2))
+    """A short rollout leaves few rows to fit, so its minibatches are much smaller."""
+    length = _length(model) * _effort(model)
+    batch_size = usual("batch_size")(model) * _effort(model) * min(length**2, math.sqrt(length))
+    return max(round(batch_size), min(_SMALL_BATCH, model.n_steps * model.n_envs))
 
 
 def default_replay_size(model: Any) -> int:

@@ -2,15 +2,18 @@
 
 import numpy as np
 import torch as th
+from torch import nn
 
 _REFERENCE_ROWS = 1024
 _MAX_DIMENSIONS = 256
 _RESOLUTION = 50.0  # the mean squared distance between states, in units of the kernel's squared width
 _RIDGE = 1e-3
+_STEP_COST, _SWEEPS = 0.02, 24
+_NOWHERE = -20.0  # less new than any count makes a choice
 
 
 def novelty(features: th.Tensor, continues: th.Tensor, rng: np.random.Generator) -> th.Tensor:
-    """1/√(the number of like states in the batch), for each row. For one-hot states that is the plain count.
+    """1/√(the number of like states in the batch), for each row.
 
     :param continues: for the first rows, whether the next row is the next step
     """
@@ -38,3 +41,31 @@ def predictability(centred: th.Tensor, continues: th.Tensor) -> th.Tensor:
     covariance, cross = before.T @ before, before.T @ after
     covariance.diagonal().add_(_RIDGE * covariance.diagonal().mean() + 1e-12)
     return ((cross * th.linalg.solve(covariance, cross)).sum(0) / (after.square().sum(0) + 1e-12)).to(centred)
+
+
+class Frontier(nn.Module):
+    """For states that can be counted: how new the newest choice is that each choice leads on to.
+
+    A choice's newness is −log √(1 + its count), and each step on the way to it costs a little.
+    """
+
+    visits: th.Tensor
+    onward: th.Tensor  # the mean value of the states that followed each choice
+
+    def __init__(self, n_states: int, table_shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("visits", th.zeros(n_states, *table_shape))
+        self.register_buffer("onward", th.full((n_states, *table_shape), _NOWHERE))
+
+    def values(self) -> th.Tensor:
+        return (-self.visits.log1p() / 2).maximum(self.onward - _STEP_COST)
+
+    def plan(self, states: th.Tensor, taken: th.Tensor, following: th.Tensor, terminated: th.Tensor) -> None:
+        """Value iteration over these steps, whose choices ``taken`` marks in a table."""
+        counts = th.zeros_like(self.visits).index_add_(0, states, taken)
+        self.onward.sub_(_STEP_COST).clamp_(min=_NOWHERE)  # what the batch does not renew grows stale
+        for _ in range(_SWEEPS):
+            best = self.values().amax(2).mean(1)
+            after = th.where(terminated, _NOWHERE, best[following])
+            sums = th.zeros_like(self.onward).index_add_(0, states, taken * after[:, None, None])
+            self.onward.copy_(th.where(counts > 0, sums / counts, self.onward))

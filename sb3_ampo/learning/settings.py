@@ -96,7 +96,7 @@ TUNED = {
     # The joint critic's V is lowered by this many deviations of Q under the policy.
     "caution": Tuned(0, 0.25, 0, 10),
     # Retrace's importance ratio is raised to this power, which lengthens the traces.
-    "ratio_power": Tuned(1, 0.2, 1, 1),
+    "ratio_power": Tuned(1, (0, 0.15), 1, 1),
     # The share of the acting policy that outlasts 256 steps.
     "averaging": Tuned(0, (0, 0.85), 0, 0.999),
     # How much replay favours recent rows: their age is a uniform draw to the power of 1 plus this.
