@@ -138,6 +138,7 @@ def _old_architecture(policy_class: Any, arguments: dict[str, Any], version: int
         "encoders": encoders,
         "extractor": None if given else extractor,
         "extractor_kwargs": {"layer_norm": arguments.get("layer_norm", True)} if layer_norm else {},
+        "own_layers": False,
         "critic": critic,
         "score_widths": [int(float(width)) for width in widths.get("pi", [])],
         "critic_widths": [int(float(width)) for width in widths.get("vf", [])],

@@ -82,7 +82,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     }
     """The options under which the target is the paper's Q + ∇h(π)/η, on the latest rollout alone."""
 
-    learning_rate: Any = Option(check_schedule, default=options.usual("learning_rate"), apply=forget_lr_schedule)
+    learning_rate: Any = Option(check_schedule, default=options.default_learning_rate, apply=forget_lr_schedule)
     gae_lambda: Any = Option(share, default=options.usual("gae_lambda"))
     batch_size = Option[int](integer, default=options.default_batch_size)
     n_epochs = Option[int](integer, default=options.default_n_epochs)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from torch import nn
 
+from sb3_ampo.ampo.critic import Critic
 from sb3_ampo.ampo.evaluation import Batch, clipped
 from sb3_ampo.ampo.policies import AMPOPolicy
 from sb3_ampo.ampo.soap import Soap

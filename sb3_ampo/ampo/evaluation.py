@@ -106,6 +106,8 @@ def evaluate(policy: AMPOPolicy, steps: Transitions, state_weights: th.Tensor, s
 
 
 def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> float:
+    """Of the oldest third of the replayed rows. Over all of them, the errors of the last fit cancel."""
+    batch = batch.rows(slice((len(batch) + 2 * n_latest) // 3))
     actions = policy.critic.describe(batch.old, batch.choices)
     keys = th.cat([batch.features, actions / (actions.std(0, correction=0).amax() + 1e-12)], 1)
     return contradiction(keys, batch.td_errors, n_latest)

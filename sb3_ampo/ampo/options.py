@@ -14,9 +14,12 @@ from sb3_ampo.mirror_maps import MirrorMap, make_mirror_map
 from sb3_ampo.mirror_maps.base import BuiltinMirrorMap
 from sb3_ampo.parsing import number
 from sb3_ampo.spaces import components
+from sb3_ampo.spaces.observations import keyed_spaces
 
 MAX_REPLAY_RATIO = 65_536
 _SMALL_BATCH = 64
+_LEAST_RATIO = 2.0  # so that some replay is always drawn
+_LARGE_OBSERVATION = 512
 _BYTES = 256 * 2**20  # that the default replay, and the rows of one update, may each take
 
 
@@ -33,10 +36,22 @@ def _length(model: Any) -> float:
     return model.n_steps * model.n_envs / usual("rollout")(model)
 
 
+def _size_share(model: Any) -> float:
+    """1 for most observations, and less for those as large as an image, whose networks are wide and slow."""
+    return min(
+        math.sqrt(_LARGE_OBSERVATION / sum(math.prod(leaf.shape) for leaf in keyed_spaces(model.observation_space).values())),
+        1.0,
+    )
+
+
 def _usual_ratio(model: Any) -> float:
     """A dueling critic of very few inputs has less to learn."""
     share = 1.0 if is_continuous(model) else min(max(flatdim(model.observation_space) / 8, 0.5), 1.0)
-    return share * usual("replay_ratio")(model)
+    return max(share * _size_share(model) * usual("replay_ratio")(model), _LEAST_RATIO)
+
+
+def default_learning_rate(model: Any) -> float:
+    return usual("learning_rate")(model) * _size_share(model)
 
 
 def _effort(model: Any) -> float:
@@ -51,8 +66,8 @@ def default_n_steps(model: Any) -> int:
 
 
 def default_replay_ratio(model: Any) -> float:
-    """A long rollout has more variety of its own. Some replay is always drawn."""
-    return max(_usual_ratio(model) / math.sqrt(max(_length(model), 1.0)), 2.0)
+    """A long rollout has more variety of its own."""
+    return max(_usual_ratio(model) / math.sqrt(max(_length(model), 1.0)), _LEAST_RATIO)
 
 
 def default_n_epochs(model: Any) -> int:

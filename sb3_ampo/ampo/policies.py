@@ -122,10 +122,10 @@ class AMPOPolicy(ProjectionPolicy):
         """Complete the architecture with the encoders and the widths."""
         space, extractor = self.observation_space, self.features_extractor_class
 
-        def choose(own_extractor: bool, own_networks: bool) -> None:
+        def choose(own_extractor: bool) -> None:
             stock = extractor in EXTRACTORS.values() and not own_extractor
             flat = stock and extractor in FLAT_EXTRACTORS and not self.recurrent
-            dense = (extractor in CONVOLUTIONAL_EXTRACTORS and not self.recurrent) or own_networks
+            dense = extractor in CONVOLUTIONAL_EXTRACTORS and not self.recurrent
             widths = (
                 usual.default_widths(space, self.architecture, dense) if net_arch is None else usual.read_net_arch(net_arch)
             )
@@ -134,11 +134,11 @@ class AMPOPolicy(ProjectionPolicy):
                 self.architecture, encoders=encoders, score_widths=widths["pi"], critic_widths=widths["vf"]
             )
 
-        choose(*(overridden := [overrides(self, name) for name in ("make_features_extractor", "_build_mlp_extractor")]))
-        if any(overridden):  # a trial tells whether they build anything of their own
+        choose(overridden := overrides(self, "make_features_extractor"))
+        if overridden:  # a trial tells whether it builds anything of its own
             with th.random.fork_rng([]):
-                self._build_front()
-            choose(overridden[0] and type(self.features_extractor) is not extractor, self.mlp_extractor is not None)
+                self._build_features()
+            choose(type(self.features_extractor) is not extractor)
 
     def _default_extractor(self, space: spaces.Space) -> type[BaseFeaturesExtractor]:
         return usual.default_extractor(space, self.convolutional)
@@ -153,13 +153,11 @@ class AMPOPolicy(ProjectionPolicy):
     def _build_mlp_extractor(self) -> None:
         """As on PPO's policy, a subclass may set ``mlp_extractor`` here. Each network then reads its own side's output."""
 
-    def _build_front(self) -> None:
+    def _build(self, lr_schedule: Schedule) -> None:
         self.net_arch = {"pi": self.architecture.score_widths, "vf": self.architecture.critic_widths}
         self.features_dim, self.mlp_extractor = self._build_features(), None
-        self._build_mlp_extractor()
-
-    def _build(self, lr_schedule: Schedule) -> None:
-        self._build_front()
+        if self.architecture.own_layers:
+            self._build_mlp_extractor()
         layout = self.layout
         n_pi, n_vf = (getattr(self.mlp_extractor, f"latent_dim_{side}", self.features_dim) for side in ("pi", "vf"))
         self.score_net = ScaledMlp(n_pi, layout.n_scores, self.net_arch["pi"], self.activation_fn, layer_norm=False)

@@ -68,7 +68,7 @@ class Ring:
         return Transitions.join([latest, self.sample(n_rows, rng, recency)])
 
     def sample(self, n_rows: int, rng: np.random.Generator, recency: float = 0.0) -> Transitions:
-        """About so many steps, in stretches, or all that there are.
+        """About so many steps, in stretches, or all that there are. The oldest come first.
 
         :param recency: a stretch's age, as a share of the oldest's, is a uniform draw to the power of 1 plus this
         """
@@ -88,6 +88,7 @@ class Ring:
         drawn = np.searchsorted(masses.cumsum(), (np.arange(n_stretches) + rng.random()) * (total / n_stretches)).clip(
             max=len(ends) - 1
         )
+        drawn = drawn[::-1]
         return self._read(slots[drawn], inside[drawn], total / (masses / boosts).sum() / boosts[drawn])
 
     def _surprise(self, slots: np.ndarray, inside: np.ndarray) -> np.ndarray:

@@ -65,7 +65,7 @@ class Tuned(NamedTuple):
 # The rollout, over all envs, that `divergence` and `averaging` are stated for.
 USUAL_ROLLOUT = 256
 ARGUMENTS: dict[str, tuple[float, float]] = {
-    "learning_rate": (1e-3, 3e-4),
+    "learning_rate": (2.5e-3, 3e-4),
     "rollout": (512, 256),
     "batch_size": (256, 256),
     "n_epochs": (4, 8),
@@ -76,13 +76,13 @@ ARGUMENTS: dict[str, tuple[float, float]] = {
 }
 TUNED = {
     # The steps in which a moving setting covers half of its remaining way.
-    "half_life": Tuned(30_000, 60_000, None, 1e18),
+    "half_life": Tuned(30_000, 50_000, None, 1e18),
     # How far the default step moves the policy, as a KL divergence.
     "divergence": Tuned((0.025, 0.004), (0.12, 0.01), None, 1e3),
     # The most that a solved step adds to the score of an action with a typical advantage.
     "reach": Tuned(2, 10, 1e18, 1e18),
     # The score network's learning rate, as a multiple of the critic's.
-    "score_rate": Tuned((0.8, 0.4), (2.5, 1), None, 1e3),
+    "score_rate": Tuned((0.8, 0.2), (2.5, 1), None, 1e3),
     # The least entropy, as a share of the largest; for a Gaussian, its least deviation.
     "entropy_floor": Tuned((0.5, 0.05), (0.7, 0.2), 0, 1),
     # Above this share of the largest entropy, a table's scores are slowly sharpened.
