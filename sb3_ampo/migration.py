@@ -213,6 +213,7 @@ def _upgrade_weights(state: Any, architecture: dict[str, Any], version: int) -> 
         prefix = f"encoder.encoders.{index}." if key else "encoder."
         if kind == "standard":  # a clip at 5 deviations, which the next update of the statistics opens
             state[f"{prefix}knee"], state[f"{prefix}tail_slope"] = th.tensor(5.0), th.tensor(0.0)
+            state[f"{prefix}fourth_moment"] = 3 * state[f"{prefix}variance"].double() ** 2
         elif kind == "grid" and version == 1:  # every cell was centred
             state[f"{prefix}common_mean"] = state[f"{prefix}mean"].clone()
 

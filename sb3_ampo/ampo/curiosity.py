@@ -106,8 +106,8 @@ def _counted_values(frontier: Any, batch: Batch, n_latest: int) -> th.Tensor:
     # What cannot be chosen counts as tried.
     tried = taken if head.legal is None else taken + ~head.legal
     frontier.visits.index_add_(0, states[:n_latest], tried[:n_latest])
-    frontier.plan(states, taken, steps.following(states, finals), steps.terminated)
-    return frontier.values()[chosen]
+    frontier.plan(states, taken, steps.following(states, finals), steps.terminated, steps.rewards)
+    return frontier.preferences(chosen)
 
 
 def _poverty(rewards: th.Tensor, actions: th.Tensor | None) -> float:

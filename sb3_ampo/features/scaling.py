@@ -31,7 +31,8 @@ class RunningMoments(nn.Module):
         self.register_buffer("variance", th.zeros(shape))
         self.register_buffer("gain", th.ones(shape))
 
-    def update(self, observations: th.Tensor) -> None:
+    def update(self, observations: th.Tensor) -> th.Tensor:
+        """Add a batch, and give it as it was counted."""
         batch = observations.double().reshape(-1, *self.shape)
         if observations.dtype != th.bool:
             batch = self._without_outliers(batch)
@@ -43,6 +44,7 @@ class RunningMoments(nn.Module):
         # An entry that has never varied keeps its own unit, whatever rounding says of its variance.
         varies = self.variance > (1e-6 * self.mean) ** 2
         self.gain.copy_(th.where(varies, self.variance.rsqrt(), 1.0))
+        return batch
 
     def _without_outliers(self, batch: th.Tensor) -> th.Tensor:
         """Cut the few values that lie far beyond both the rest of the batch and all that came before."""

@@ -9,6 +9,7 @@ _MAX_DIMENSIONS = 256
 _RESOLUTION = 50.0  # the mean squared distance between states, in units of the kernel's squared width
 _RIDGE = 1e-3
 _STEP_COST, _SWEEPS = 0.02, 24
+_PAID = -0.5  # the best reward so far draws like a choice that was tried twice, or the search would shun it
 _NOWHERE = -20.0  # less new than any count makes a choice
 
 
@@ -60,12 +61,20 @@ class Frontier(nn.Module):
     def values(self) -> th.Tensor:
         return (-self.visits.log1p() / 2).maximum(self.onward - _STEP_COST)
 
-    def plan(self, states: th.Tensor, taken: th.Tensor, following: th.Tensor, terminated: th.Tensor) -> None:
+    def preferences(self, states: th.Tensor) -> th.Tensor:
+        """Near 1 for each state's best choices, and 0 for the rest, so that a far frontier draws as much as a near one."""
+        values = self.values()[states]
+        return ((values - values.amax(2, keepdim=True)) / _STEP_COST).exp()
+
+    def plan(
+        self, states: th.Tensor, taken: th.Tensor, following: th.Tensor, terminated: th.Tensor, rewards: th.Tensor
+    ) -> None:
         """Value iteration over these steps, whose choices ``taken`` marks in a table."""
+        paid = th.where((rewards > 0) & (rewards == rewards.max()), _PAID, _NOWHERE)
         counts = th.zeros_like(self.visits).index_add_(0, states, taken)
         self.onward.sub_(_STEP_COST).clamp_(min=_NOWHERE)  # what the batch does not renew grows stale
         for _ in range(_SWEEPS):
             best = self.values().amax(2).mean(1)
-            after = th.where(terminated, _NOWHERE, best[following])
+            after = th.where(terminated, _NOWHERE, best[following]).maximum(paid)
             sums = th.zeros_like(self.onward).index_add_(0, states, taken * after[:, None, None])
             self.onward.copy_(th.where(counts > 0, sums / counts, self.onward))

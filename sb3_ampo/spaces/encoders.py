@@ -64,15 +64,21 @@ class FloatEncoder(nn.Module):
 
 
 class StandardisingEncoder(RunningMoments):
-    """Beyond ``knee`` deviations the output grows as a logarithm."""
+    """Beyond ``knee`` deviations the output grows as a logarithm.
+
+    A rare signal has a tiny deviation, in which its values would all be so large that a normalised layer saw only their sign.
+    So the deviation is at least what a Gaussian with the same fourth moment has.
+    """
 
     knee: th.Tensor
     tail_slope: th.Tensor
+    fourth_moment: th.Tensor
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__(shape)
         self.register_buffer("knee", th.tensor(_NO_KNEE))  # until there is a deviation to count in
         self.register_buffer("tail_slope", th.ones(()))
+        self.register_buffer("fourth_moment", th.zeros(shape, dtype=th.float64))
 
     def forward(self, observations: Array) -> Array:
         return self._compress(self.standardise(observations))
@@ -84,7 +90,9 @@ class StandardisingEncoder(RunningMoments):
         mean, gain = self.mean.clone(), self.gain.clone()
         farthest = self.standardise(observations).abs().amax(0).clamp(1, _NO_KNEE)
         secant = self._compress(farthest) / farthest
-        self.update(observations)
+        batch = self.update(observations)
+        self.fourth_moment.lerp_(((batch - self.mean) ** 4).mean(0), len(batch) / self.n_seen.item())
+        self.gain.copy_(self.gain.minimum((self.fourth_moment / 3) ** -0.25))
         self.knee.fill_(_KNEE)
         self.tail_slope.fill_(1)
         # Where the old output was compressed, the network never had the slope that a plain ratio would give it.
