@@ -49,11 +49,6 @@ def _unanchored(targets: th.Tensor, batch: Batch) -> th.Tensor:
     return targets
 
 
-def _default_curiosity(model: Any) -> float:
-    """Hindsight makes the rewards dense already, and the goals that it pastes in would all look new."""
-    return 0.0 if model.n_sampled_goal else options.usual("curiosity")(model)
-
-
 def _moves(request: Request, s: Settings) -> bool:
     return request.amount > 0 and s.learning_rate > 0
 
@@ -89,7 +84,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     replay_ratio = Option[float](
         partial(number, above=True, high=options.MAX_REPLAY_RATIO), default=options.default_replay_ratio
     )
-    curiosity = Option[float](number, default=_default_curiosity)
+    curiosity = Option[float](number, default=options.default_curiosity)
     replay_size = Option[int](partial(integer, low=0), default=options.default_replay_size)
     n_sampled_goal = Option[int](partial(integer, low=0, high=64))
     mirror_map = Option[str | MirrorMap](options.check_map, apply=lambda model, spec: model.policy.use_map(spec))
@@ -182,6 +177,11 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
 
     def _normalization(self) -> Normalization:
         return Normalization(self.get_vec_normalize_env(), self.observation_space)
+
+    def train(self) -> None:
+        if not self.steps.n_iterations and self.policy.critic.is_blank and not self.policy.score_net.is_blank:
+            self.steps.note_cloning()  # a loop of the user's own has trained the policy
+        super().train()
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
         self.collector.recorder = (

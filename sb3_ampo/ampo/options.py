@@ -81,6 +81,11 @@ def default_batch_size(model: Any) -> int:
     return max(round(batch_size), min(_SMALL_BATCH, model.n_steps * model.n_envs))
 
 
+def default_curiosity(model: Any) -> float:
+    """Hindsight makes the rewards dense already, and the goals that it pastes in would all look new."""
+    return 0.0 if model.n_sampled_goal else usual("curiosity")(model)
+
+
 def default_replay_size(model: Any) -> int:
     return min(usual("replay_size")(model), _BYTES // _stored_bytes(model))
 

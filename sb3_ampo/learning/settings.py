@@ -71,7 +71,7 @@ ARGUMENTS: dict[str, tuple[float, float]] = {
     "n_epochs": (4, 8),
     "replay_ratio": (12, 32),
     "replay_size": (100_000, 300_000),
-    "curiosity": (4.0, 2.0),
+    "curiosity": (2.0, 2.0),
     "gae_lambda": (0.95, 0.9),
 }
 TUNED = {
