@@ -24,6 +24,7 @@ _WIDTHS = [64, 64]
 _RATE = 1.5e-3
 _FADED = 0.1  # a weight below this is not worth the work
 _NEED_RATE = 0.2
+_SIGNAL_GAIN = 2.0
 _ENOUGH_FINDS = 10  # so many halve the need
 _JUDGED_ROWS = 256
 _RARE_STEPS = 40  # gains are rare if so many steps often pass without one
@@ -41,17 +42,19 @@ class NoveltyCritic(nn.Module):
         self.critic: Critic = kind(policy.features_dim, policy.layout, _WIDTHS, nn.ReLU, layer_norm=True)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
 
-    def q_values(self, batch: Batch, fitter: Fitter, rng: np.random.Generator) -> th.Tensor:
+    def q_values(self, batch: Batch, fitter: Fitter, rng: np.random.Generator) -> tuple[th.Tensor, float]:
+        """Also how far they stand out from the noise of the bonus. Where actions lead nowhere new, that is little."""
         critic, backup, steps = self.critic, batch.backup, batch.backup.steps
         bonus, rows = novelty(backup.features, steps.continues, rng), slice(len(steps))
         rewards = steps.following(*(bonus - bonus.mean()).tensor_split([len(steps)]))
-        returns = backup.run(critic, backup.features, rewards, 0.0, rng).returns
+        _, errors, returns = backup.run(critic, backup.features, rewards, 0.0, rng)
         critic.track(self.value_moments, returns)
         critic.follow(batch.old)
         columns = critic.inputs_and_readout(backup.features[rows], critic.describe(backup.policy.rows(rows), steps.choices))
         fitter.regress(critic, readout_error, *columns, critic.normalised(returns))
         with th.no_grad():
-            return critic.action_values(batch.features, batch.old, rng)[1]
+            q_values = batch.old.advantages(critic.action_values(batch.features, batch.old, rng)[1])
+        return q_values, _SIGNAL_GAIN * batch.old.spread(q_values) / (errors.square().mean().sqrt().item() or math.inf)
 
 
 class Curiosity(nn.Module):
@@ -80,22 +83,24 @@ class Curiosity(nn.Module):
             self.finds += (gains[1:] & ~gains[:-1]).sum()
             self.need.lerp_(0.5 ** (self.finds / _ENOUGH_FINDS) * _need(q, batch, s), _NEED_RATE)
         weight, old = s.curiosity * self.need.item(), batch.old
+        if weight >= _FADED:
+            if self.learner is None:
+                q_values, promise = _counted_values(self.frontier, batch, n_latest)
+            else:
+                fitter = Fitter(self.optimizer, len(batch.backup.steps), s.batch_size, None, rng)
+                q_values, promise = self.learner.q_values(batch, fitter, rng)
+            advantages = old.advantages(q_values)
+            weight *= min(promise, 1.0) * ((spread := old.spread(advantages)) > 0)
         logger.record("train/curiosity", weight * (weight >= _FADED))
         if weight < _FADED:
-            return q
-        if self.learner is None:
-            advantages = old.advantages(_counted_values(self.frontier, batch, n_latest))
-        else:
-            fitter = Fitter(self.optimizer, len(batch.backup.steps), s.batch_size, None, rng)
-            advantages = old.advantages(self.learner.q_values(batch, fitter, rng))
-        if (spread := old.spread(advantages)) == 0:
             return q
         length, unit = math.hypot(1, weight), q.spread or 1.0
         values = q.values + weight * unit / spread * clipped(old, advantages, s)
         return q._replace(values=values / length, sampled_error=q.sampled_error / length, spread=unit)
 
 
-def _counted_values(frontier: Any, batch: Batch, n_latest: int) -> th.Tensor:
+def _counted_values(frontier: Any, batch: Batch, n_latest: int) -> tuple[th.Tensor, float]:
+    """The frontier's preferences, and how much is left to find."""
     steps, policy = batch.backup.steps, batch.backup.policy
     states, finals, chosen = (
         part.ravel().long() % len(frontier.visits)
@@ -107,7 +112,7 @@ def _counted_values(frontier: Any, batch: Batch, n_latest: int) -> th.Tensor:
     tried = taken if head.legal is None else taken + ~head.legal
     frontier.visits.index_add_(0, states[:n_latest], tried[:n_latest])
     frontier.plan(states, taken, steps.following(states, finals), steps.terminated, steps.rewards)
-    return frontier.preferences(chosen)
+    return frontier.preferences(chosen), frontier.promise(chosen)
 
 
 def _poverty(rewards: th.Tensor, actions: th.Tensor | None) -> float:

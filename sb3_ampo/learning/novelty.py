@@ -66,6 +66,10 @@ class Frontier(nn.Module):
         values = self.values()[states]
         return ((values - values.amax(2, keepdim=True)) / _STEP_COST).exp()
 
+    def promise(self, states: th.Tensor) -> float:
+        """About 1 while these states lead on to untried choices, and falling as 1/√(visits) once all have been tried."""
+        return (self.values()[states].max() - _PAID).exp().item()
+
     def plan(
         self, states: th.Tensor, taken: th.Tensor, following: th.Tensor, terminated: th.Tensor, rewards: th.Tensor
     ) -> None:
