@@ -16,8 +16,12 @@ from sb3_ampo.experiments.plan import Agent
 
 # A name with a dot, such as "settings.averaging", is an entry of an option that is a dict.
 SPACE: dict[str, BaseDistribution] = {
-    "learning_rate": FloatDistribution(1e-4, 3e-3, log=True),
     "gae_lambda": FloatDistribution(0.7, 0.97),
+    "curiosity": FloatDistribution(0.5, 4, log=True),
+    "settings.half_life": FloatDistribution(1e4, 1e5, log=True),
+    "settings.reach": FloatDistribution(1, 10, log=True),
+    "settings.recency": FloatDistribution(0, 2),
+    "settings.caution": FloatDistribution(0, 0.5),
 }
 
 

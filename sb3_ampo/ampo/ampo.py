@@ -18,6 +18,7 @@ from sb3_ampo.ampo.averaging import Averaging
 from sb3_ampo.ampo.curiosity import Curiosity
 from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, fit_critic, replay_contradiction
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_ampo.ampo.ranging import Ranging
 from sb3_ampo.ampo.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from sb3_ampo.common.agent import MirrorDescentAlgorithm, forget_lr_schedule
 from sb3_ampo.common.buffers import MirrorRolloutBuffer
@@ -149,6 +150,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             self._improve(batch, n_latest, s, request)
         for keeper in (self.replay, self.steps):
             keeper.forget(s.forgetting * contradiction**2)
+        self.ranging.review(policy, rollout.rewards, s.zoom)
 
     def _improve(self, batch: Batch, n_latest: int, s: Settings, request: Request, anchor: Anchor = _unanchored) -> None:
         """The mirror step, on a rollout with its replay or on logs alone."""
@@ -181,6 +183,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def train(self) -> None:
         if not self.steps.n_iterations and self.policy.critic.is_blank and not self.policy.score_net.is_blank:
             self.steps.note_cloning()  # a loop of the user's own has trained the policy
+            self.ranging.finish()
         super().train()
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
@@ -196,6 +199,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _clone(self, *arguments: Any) -> None:
         super()._clone(*arguments)
         self.averaging.lead.zero_()  # the clone is the iterate too
+        self.ranging.finish()
 
     def _take_logs(self, logs: Logs, replay: Replay, n_steps: int) -> None:
         offline.take_logs(self, logs, replay, n_steps)
@@ -210,6 +214,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
                 for field in fields(Settings)
             }
         )
+        if self.ranging.is_searching(self.policy.layout, s.zoom):
+            return replace(s, learning_rate=0.0, curiosity=0.0), Request(0.0, False)
         # A longer rollout has less noise, and fewer steps of it have to cover the same ground.
         divergence = s.divergence * math.sqrt(self.n_steps * self.n_envs / USUAL_ROLLOUT)
         request = self.steps.request(self._step_schedule(divergence), self._current_progress_remaining)
@@ -277,9 +283,10 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _setup_model(self) -> None:
         super()._setup_model()
         self.averaging, self.drive = Averaging(self.policy.score_net), Curiosity(self.policy)
+        self.ranging = Ranging()
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "steps", "averaging", "drive", "drive.optimizer"], []
+        return ["policy", "policy.optimizer", "steps", "averaging", "ranging", "drive", "drive.optimizer"], []
 
     def _check_options(self) -> None:
         options.check_together(self)

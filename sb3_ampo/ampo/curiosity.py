@@ -92,7 +92,7 @@ class Curiosity(nn.Module):
             advantages = old.advantages(q_values)
             weight *= min(promise, 1.0) * ((spread := old.spread(advantages)) > 0)
         logger.record("train/curiosity", weight * (weight >= _FADED))
-        if weight < _FADED:
+        if not weight >= _FADED:  # NaN too, which the step's own check reports
             return q
         length, unit = math.hypot(1, weight), q.spread or 1.0
         values = q.values + weight * unit / spread * clipped(old, advantages, s)

@@ -92,13 +92,16 @@ class Ring:
         return self._read(slots[drawn], inside[drawn], total / (masses / boosts).sum() / boosts[drawn])
 
     def _surprise(self, slots: np.ndarray, inside: np.ndarray) -> np.ndarray:
-        """How much more often each stretch is drawn for its rewards. It weighs that much less, so no mean changes.
+        """How much more often each stretch is drawn for its rewards and ends. It weighs that much less, so no mean changes.
 
         A rare, large reward is then in every batch at its true weight, and not in a few batches at many times that.
         """
-        rewards = self.columns["rewards"].cpu().numpy()[(self.first + slots.clip(0, self.n_slots - 1)) % count(self.columns)]
-        squares = ((rewards - rewards.mean(dtype=float)) ** 2 * inside).mean(1)
-        return np.sqrt(1 + squares / (squares.mean() or 1))
+        places, surprise = (self.first + slots.clip(0, self.n_slots - 1)) % count(self.columns), np.ones(len(slots))
+        for name in ("rewards", "terminated"):
+            values = self.columns[name].cpu().numpy()[places]
+            squares = ((values - values.mean(dtype=float)) ** 2 * inside).mean(1)
+            surprise += squares / (squares.mean() or 1)
+        return np.sqrt(surprise)
 
     def everything(self) -> Transitions:
         return self._read(np.arange(self.n_slots)[None])

@@ -45,6 +45,7 @@ class Settings:
     averaging: float
     recency: float
     forgetting: float
+    zoom: float
     levelling: float
     goal_run: float
     evidence: float
@@ -65,7 +66,7 @@ class Tuned(NamedTuple):
 # The rollout, over all envs, that `divergence` and `averaging` are stated for.
 USUAL_ROLLOUT = 256
 ARGUMENTS: dict[str, tuple[float, float]] = {
-    "learning_rate": (2.5e-3, 3e-4),
+    "learning_rate": (2e-3, 3e-4),
     "rollout": (512, 256),
     "batch_size": (256, 256),
     "n_epochs": (4, 8),
@@ -82,7 +83,7 @@ TUNED = {
     # The most that a solved step adds to the score of an action with a typical advantage.
     "reach": Tuned(2, 10, 1e18, 1e18),
     # The score network's learning rate, as a multiple of the critic's.
-    "score_rate": Tuned((0.8, 0.2), (2.5, 1), None, 1e3),
+    "score_rate": Tuned((0.7, 0.1), (2.5, 1), None, 1e3),
     # The least entropy, as a share of the largest; for a Gaussian, its least deviation.
     "entropy_floor": Tuned((0.5, 0.05), (0.7, 0.2), 0, 1),
     # Above this share of the largest entropy, a table's scores are slowly sharpened.
@@ -105,6 +106,8 @@ TUNED = {
     "forgetting": Tuned(1, 1, 0, 1),
     # Curiosity is halved where a typical state's value stands out by this many advantages.
     "guidance": Tuned(6, 6, 1e18, 1e18),
+    # The factor by which a Gaussian widens after each of its first rollouts, toward wide bounds.
+    "zoom": Tuned(1, 4, 1, 100),
     # The share of the critic's mean error that goes into its last bias before each fit.
     "levelling": Tuned(0, 1, 0, 1),
     # The most consecutive steps that share a hindsight goal, and so one trace.

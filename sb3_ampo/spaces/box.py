@@ -12,12 +12,13 @@ from sb3_ampo.spaces.actions import ActionLayout
 
 # `action_probabilities` spreads an unbounded side's cells over this many units.
 _UNBOUNDED_CELLS = 3.0
+_USUAL_HALF_RANGE = 4.0  # nobody writes a placeholder this small
 
 
 class BoxLayout(ActionLayout):
     """Choices, (batch, n_components), are real numbers: (action − centre) / unit, before the bounds clip it.
 
-    Wide bounds about zero may be placeholders, so there the unit is 1, and the policy widens as it finds use for more.
+    Wide bounds about zero may be placeholders, so there the unit is 1, and `Ranging` finds how much of them to use.
     Scores are (batch, n_components, 2). The inherited grid serves only to report probabilities.
     """
 
@@ -33,7 +34,8 @@ class BoxLayout(ActionLayout):
     def __init__(self, space: spaces.Box, sizes: Sequence[int]) -> None:
         low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
         half_range = high / 2 - low / 2
-        unit = np.where((low * high.clip(-1, 1) > 0) & np.isfinite(half_range), half_range, np.minimum(half_range, 1))
+        is_real = (half_range <= _USUAL_HALF_RANGE) | ((low * high.clip(-1, 1) > 0) & np.isfinite(half_range))
+        unit = np.where(is_real, half_range, 1.0)
         centre, unit = np.clip(0, low + unit, high - unit), np.where(unit > 0, unit, 1)
         first = np.where(np.isfinite(low), low, centre - _UNBOUNDED_CELLS * unit)
         last = np.where(np.isfinite(high), high, centre + _UNBOUNDED_CELLS * unit)

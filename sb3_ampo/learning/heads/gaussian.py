@@ -13,7 +13,6 @@ FIRST_DEVIATION = 0.7
 _DEVIATIONS = (1e-3, 1.0)  # the least and the most, in extents
 _OVERSHOOT = 0.5  # deviations by which the mean may pass a bound, so that the greedy action can rest on it
 _NARROWEST = 2.5  # times by which a state's σ may lie below its entry's typical one
-_EXTENT_MARGIN = 1.3
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -78,9 +77,12 @@ class GaussianHead(Head):
         return log_sigma.maximum(self.state_weights @ log_sigma - math.log(_NARROWEST))
 
     def network_scale(self, targets: th.Tensor) -> th.Tensor:
-        """The extent for μ. It follows the size of the means, up to half of the range."""
-        size = _EXTENT_MARGIN * (self.state_weights @ targets[..., 0] ** 2).sqrt()
-        extent = size.minimum((self.layout.high - self.layout.low) / 2).clamp(min=1)
+        """The extent for μ. It grows with the size of the means, up to half of the range.
+
+        Any larger multiple could run away: a policy that undoes its own noise has means of about the size of σ.
+        """
+        size = self.state_weights @ targets[..., 0].abs()
+        extent = size.minimum((self.layout.high - self.layout.low) / 2).maximum(self.extent)
         return th.stack([extent, th.ones_like(extent)], -1).ravel()
 
     def regression_weights(self, choices: th.Tensor, s: Settings) -> th.Tensor:
