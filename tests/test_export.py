@@ -28,9 +28,8 @@ def assert_agrees(model, outputs, observations, masks=None):
     expected = model.action_probabilities(observations, masks)
     np.testing.assert_allclose(outputs[1], expected, atol=2e-5)
     assert expected.std() > 0.01
-    np.testing.assert_array_equal(
-        outputs[0], model.predict(observations, deterministic=True, action_masks=masks)[0], strict=True
-    )
+    actions = model.predict(observations, deterministic=True, action_masks=masks)[0]
+    np.testing.assert_allclose(outputs[0], actions, atol=1e-5, strict=True)  # a Gaussian's mean has the graph's rounding
 
 
 @pytest.mark.parametrize("spec", ["entropy", "l2", "tsallis:0.5", "tsallis:1.5", "tsallis:3", "hyperbolic:1"])

@@ -2,10 +2,8 @@
 
 import itertools
 import shlex
-import threading
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from sb3_ampo.cli.signals import Stop, last_words
 from sb3_ampo.experiments.agents import OUR_ALGORITHMS, make_agent
 from sb3_ampo.experiments.checkpoints import BEST_FILE, MODEL_FILE
 from sb3_ampo.experiments.envs import canonical_id, make_env
-from sb3_ampo.experiments.files import NO_ROOM, FolderLock
+from sb3_ampo.experiments.files import FolderLock, quiet_log_writer
 from sb3_ampo.experiments.options import clean_keys, count, parse_options
 from sb3_ampo.experiments.plan import Agent
 from sb3_ampo.experiments.record import Record
@@ -109,7 +107,7 @@ def _new_folder(name: str) -> Path:
 def _train(training: Training, open_env: ExitStack, stop: Stop) -> None:
     folder, bar = training.folder, _ProgressBar(stop)
     try:
-        with closing(bar), _quiet_log_writer():
+        with closing(bar), quiet_log_writer():
             training.run([bar])
     except BaseException:
         if training.saved_at:
@@ -123,17 +121,6 @@ def _train(training: Training, open_env: ExitStack, stop: Stop) -> None:
         print_episodes(training.evaluate(), greedy=True)
         cut = f", which counts {n_cut} cut episodes only up to the cut" if (n_cut := training.best["cut"]) else ""
         print(f"Best model: {folder / BEST_FILE}, chosen for a greedy return of {training.best['return']:.2f}{cut}")
-
-
-@contextmanager
-def _quiet_log_writer() -> Iterator[None]:
-    """TensorBoard's thread would print a traceback for a full disk, which it raises in the main thread as well."""
-    report = threading.excepthook
-    threading.excepthook = lambda failure: None if getattr(failure.exc_value, "errno", None) in NO_ROOM else report(failure)
-    try:
-        yield
-    finally:
-        threading.excepthook = report
 
 
 class _ProgressBar(ProgressBarCallback):

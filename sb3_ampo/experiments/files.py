@@ -2,6 +2,7 @@
 
 import errno
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -87,3 +88,14 @@ class FolderLock:
 
     def __exit__(self, *_error: object) -> None:
         self._lock.release()
+
+
+@contextmanager
+def quiet_log_writer() -> Iterator[None]:
+    """TensorBoard's thread would print a traceback for a full disk, which it raises in the main thread as well."""
+    report = threading.excepthook
+    threading.excepthook = lambda failure: None if getattr(failure.exc_value, "errno", None) in NO_ROOM else report(failure)
+    try:
+        yield
+    finally:
+        threading.excepthook = report

@@ -21,6 +21,7 @@ from threadpoolctl import threadpool_limits
 from sb3_ampo.experiments.agents import algorithm_class, make_agent
 from sb3_ampo.experiments.envs import make_env
 from sb3_ampo.experiments.evaluation import SEED_OFFSET, play
+from sb3_ampo.experiments.files import quiet_log_writer
 
 # A threshold counts as reached when this many episodes in a row average it.
 THRESHOLD_EPISODES = 20
@@ -87,7 +88,7 @@ def execute(run: Run) -> Outcome:
     threads = th.get_num_threads()
     th.set_num_threads(1)
     try:
-        with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+        with tempfile.TemporaryDirectory() as folder, threadpool_limits(1), quiet_log_writer():
             result = _train_and_evaluate(run, folder)
             return Outcome(run, result, {path.name: path.read_bytes() for path in Path(folder).iterdir()})
     except Exception:

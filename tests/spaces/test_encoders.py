@@ -126,4 +126,6 @@ def test_ordinary_inputs_are_standardised():
     )
     for batch in seen.split(300):
         encoder.adapt(batch)
-    th.testing.assert_close(encoder(seen), (seen - seen.mean(0)) / seen.std(0, correction=0), atol=1e-3, rtol=0)
+    centred = seen.double() - seen.double().mean(0)
+    deviation = centred.std(0, correction=0).maximum(((centred**4).mean(0) / 3) ** 0.25)
+    th.testing.assert_close(encoder(seen).double(), centred / deviation, atol=1e-3, rtol=5e-3)

@@ -134,7 +134,7 @@ def test_insisting_on_a_mask_of_the_wrong_form_says_what_was_expected():
     with pytest.raises(ValueError, match="for an image"):
         find_masks(
             make_vec_env(lambda: Cue(spaces.Dict(action_mask=spaces.Box(0, 255, (1, 1, 3), np.uint8)))),
-            ActionLayout(spaces.Discrete(3)),
+            ActionLayout(spaces.Discrete(3), [3], packed=False),
             True,
             False,
         )

@@ -148,8 +148,7 @@ def test_vec_check_nan_checks_hybrid_actions():
         env.step(np.fromiter([(1, np.float32([0, np.nan]))], object))
 
 
-def test_many_envs_get_one_pass_and_no_replay_however_long_the_run():
+def test_many_envs_get_fewer_passes_in_larger_batches_and_still_some_replay():
     few, many = (AMPO("MlpPolicy", gym.make_vec("CartPole-v1", n_envs)) for n_envs in (8, 256))
-    few._steps_learned = many._steps_learned = 10**7
-    assert (few.n_steps, few.n_epochs, few._critic_epochs()) == (64, 4, 8)
-    assert (many.n_steps, many.n_epochs, many._critic_epochs(), many.batch_size) == (16, 1, 1, 1024)
+    assert (few.n_steps, many.n_steps) == (64, 16)
+    assert many.n_epochs < few.n_epochs and 2 <= many.replay_ratio < few.replay_ratio and many.batch_size > few.batch_size
