@@ -11,7 +11,7 @@ from sb3_ampo import AMPO, MDPO, NPGLogLinear
 EVERY_AGENT = """
     step_size ent_coef normalize_advantage baseline state_weighting replay_size n_steps n_epochs batch_size learning_rate
     gamma gae_lambda n_bins policy_kwargs seed device tensorboard_log"""
-NETWORKS = "mirror_map score_decay advantage_clip doubly_robust max_grad_norm"
+NETWORKS = "replay_ratio curiosity settings mirror_map score_decay advantage_clip doubly_robust max_grad_norm"
 POLICY_KWARGS = {
     "net_arch": [8],
     "activation_fn": resolve_name("torch.nn:Tanh"),

@@ -67,7 +67,6 @@ MiniGrid-DoorKey-5x5-v0: &minigrid
   env_wrapper: minigrid.wrappers.ImgObsWrapper
   gamma: 0.95
   n_steps: 64
-  doubly_robust: false
 
 MiniGrid-Unlock-v0: *minigrid
 

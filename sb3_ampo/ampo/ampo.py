@@ -183,7 +183,6 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def train(self) -> None:
         if not self.steps.n_iterations and self.policy.critic.is_blank and not self.policy.score_net.is_blank:
             self.steps.note_cloning()  # a loop of the user's own has trained the policy
-            self.ranging.finish()
         super().train()
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
@@ -199,7 +198,6 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _clone(self, *arguments: Any) -> None:
         super()._clone(*arguments)
         self.averaging.lead.zero_()  # the clone is the iterate too
-        self.ranging.finish()
 
     def _take_logs(self, logs: Logs, replay: Replay, n_steps: int) -> None:
         offline.take_logs(self, logs, replay, n_steps)
@@ -214,7 +212,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
                 for field in fields(Settings)
             }
         )
-        if self.ranging.is_searching(self.policy.layout, s.zoom):
+        if self.ranging.is_searching(self.policy, s.zoom):
             return replace(s, learning_rate=0.0, curiosity=0.0), Request(0.0, False)
         # A longer rollout has less noise, and fewer steps of it have to cover the same ground.
         divergence = s.divergence * math.sqrt(self.n_steps * self.n_envs / USUAL_ROLLOUT)

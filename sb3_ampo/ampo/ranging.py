@@ -24,20 +24,17 @@ class Ranging(nn.Module):
         self.register_buffer("least_reward", th.zeros((), dtype=th.float64))
         self.register_buffer("state", th.zeros(()))
 
-    def finish(self) -> None:
-        self.state.fill_(2)
-
-    def is_searching(self, layout: Any, zoom: float) -> bool:
-        if self.state >= 2 or zoom <= 1 or not layout.continuous:
+    def is_searching(self, policy: Any, zoom: float) -> bool:
+        """A policy that has learned anything, by whatever means, is left as it is."""
+        if self.state >= 2 or zoom <= 1 or not policy.layout.continuous or not policy.score_net.is_blank:
             return False
-        half_range = (layout.high - layout.low) / 2
+        half_range = (policy.layout.high - policy.layout.low) / 2
         return bool(((half_range > 1.001) & (half_range <= _WIDEST)).any())
 
     @th.no_grad()
     def review(self, policy: Any, rewards: th.Tensor, zoom: float) -> None:
         """:param rewards: of a rollout under the policy's present extent"""
-        if not self.is_searching(policy.layout, zoom):
-            self.finish()
+        if not self.is_searching(policy, zoom):
             return
         mean, extent = rewards.double().mean().item(), policy.score_net.scale[::2]
         if self.state < 1:
@@ -48,11 +45,11 @@ class Ranging(nn.Module):
         # Rewards that were all zero give no measure of a collapse.
         if self.least_reward < 0 and mean < self.least_reward.item():
             wanted = (extent / zoom**2).clamp(min=1)
-            self.finish()
+            self.state.fill_(2)
         else:
             wanted = th.where(half_range <= _WIDEST, (extent * zoom).minimum(half_range).maximum(extent), extent)
         if th.equal(wanted, extent):
-            self.finish()
+            self.state.fill_(2)
         factor = wanted / extent
         policy.critic.extent *= factor
         policy.score_net.offset[1::2] += factor.log()

@@ -120,6 +120,11 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         self.observation_space, self.action_space, self.n_envs = env.observation_space, env.action_space, env.num_envs
         self._vec_normalize_env = unwrap_vec_normalize(env)
 
+    @property
+    def settings_in_force(self) -> dict[str, float]:
+        """The tuned numbers that are not arguments, as they stand now."""
+        return {}
+
     def _read_policy(self, policy: Any) -> Any:
         if isinstance(policy, str):
             return choice("policy", policy, self.policy_aliases)
@@ -328,7 +333,16 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         return self.policy.action_probabilities(observation, action_masks, **memory)
 
     def _excluded_save_params(self) -> list[str]:
-        ours = ["lr_schedule", "rng", "replay", "collector", "_buffer_recipe", "_automatic_device", "_given"]
+        ours = [
+            "lr_schedule",
+            "rng",
+            "replay",
+            "collector",
+            "_buffer_recipe",
+            "_automatic_device",
+            "_given",
+            "settings_in_force",
+        ]
         return [*super()._excluded_save_params(), *ours]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

@@ -110,6 +110,7 @@ def clean_options(model: Any) -> None:
 
 def publish_options(model: Any) -> None:
     vars(model).update({option.name: option.__get__(model) for option in options_of(type(model))})
+    vars(model)["settings_in_force"] = model.settings_in_force
 
 
 def is_switched_off(name: str, value: Any) -> bool:

@@ -29,7 +29,7 @@ def record_options(model: Any) -> None:
         for writer in writers:
             writer.add_custom_scalars({"Tuning": {question: ["Multiline", tags] for question, tags in _CHARTS.items()}})
         values = {option.name: getattr(model, option.name) for option in options_of(type(model))}
-        values |= getattr(model, "settings_in_force", {}) | {"algorithm": model.algorithm_name, "n_envs": model.n_envs}
+        values |= model.settings_in_force | {"algorithm": model.algorithm_name, "n_envs": model.n_envs}
         plain = {name: value if isinstance(value, int | float | str) else str(value) for name, value in values.items()}
         model.logger.record("hparams", HParam(plain, _HEADLINES), _ONLY_TENSORBOARD)
 

@@ -38,3 +38,9 @@ def test_placeholders_are_given_up_once_the_rewards_collapse(tmp_path):
 def test_without_a_search_learning_starts_at_once_near_zero(low, high, settings):
     model = AMPO("MlpPolicy", scaled_pendulum(low, high), settings=settings, seed=0).learn(256)
     assert not model.policy.score_net.is_blank and max(map(abs, first_policy(model))) < 3
+
+
+def test_a_policy_that_comes_with_its_weights_is_not_zoomed():
+    trained, new = (AMPO("MlpPolicy", Joints(), seed=0) for _ in range(2))
+    new.policy.load_state_dict(trained.learn(256 * 5).policy.state_dict())
+    assert first_policy(new.learn(256))[1] < 1.5
