@@ -18,6 +18,7 @@ from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.heads import QEstimate
 from sb3_ampo.learning.novelty import Frontier, novelty
 from sb3_ampo.learning.settings import Settings
+from sb3_ampo.learning.transitions import Transitions
 from sb3_ampo.spaces.components import is_continuous
 
 _WIDTHS = [64, 64]
@@ -60,7 +61,7 @@ class NoveltyCritic(nn.Module):
 class Curiosity(nn.Module):
     """Its weight fades with the steps learned, and sooner once the env's own rewards show the way."""
 
-    finds: th.Tensor  # how often a positive reward has followed a step with none
+    finds: th.Tensor  # how often a gain has followed a step with none
     need: th.Tensor  # from 0 to 1
 
     def __init__(self, policy: AMPOPolicy) -> None:
@@ -79,7 +80,7 @@ class Curiosity(nn.Module):
     ) -> QEstimate:
         """``q`` with the advantages of novelty added."""
         if s.curiosity >= _FADED:
-            gains = batch.backup.steps.rewards[:n_latest] > 0
+            gains = _gains(batch.backup.steps)[:n_latest]
             self.finds += (gains[1:] & ~gains[:-1]).sum()
             self.need.lerp_(0.5 ** (self.finds / _ENOUGH_FINDS) * _need(q, batch, s), _NEED_RATE)
         weight, old = s.curiosity * self.need.item(), batch.old
@@ -111,8 +112,15 @@ def _counted_values(frontier: Any, batch: Batch, n_latest: int) -> tuple[th.Tens
     # What cannot be chosen counts as tried.
     tried = taken if head.legal is None else taken + ~head.legal
     frontier.visits.index_add_(0, states[:n_latest], tried[:n_latest])
-    frontier.plan(states, taken, steps.following(states, finals), steps.terminated, steps.rewards)
+    best = _gains(steps) & (steps.rewards == steps.rewards.max())
+    frontier.plan(states, taken, steps.following(states, finals), steps.terminated, best)
     return frontier.preferences(chosen), frontier.promise(chosen)
+
+
+def _gains(steps: Transitions) -> th.Tensor:
+    """The steps with a positive reward. Where every step costs, an end that costs no more than a usual step is a gain too."""
+    all_cost = (steps.rewards[~steps.terminated] < 0).all()
+    return (steps.rewards > 0) | (all_cost & steps.terminated & (steps.rewards >= steps.rewards.median()))
 
 
 def _poverty(rewards: th.Tensor, actions: th.Tensor | None) -> float:

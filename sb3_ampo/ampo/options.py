@@ -18,6 +18,7 @@ from sb3_ampo.spaces.observations import keyed_spaces
 
 MAX_REPLAY_RATIO = 65_536
 _SMALL_BATCH = 64
+_WITH_MEMORY = 1.5
 _LEAST_RATIO = 2.0  # so that some replay is always drawn
 _LARGE_OBSERVATION = 512
 _BYTES = 256 * 2**20  # that the default replay, and the rows of one update, may each take
@@ -45,8 +46,11 @@ def _size_share(model: Any) -> float:
 
 
 def _usual_ratio(model: Any) -> float:
-    """A dueling critic of very few inputs has less to learn."""
-    share = 1.0 if is_continuous(model) else min(max(flatdim(model.observation_space) / 8, 0.5), 1.0)
+    """A dueling critic of very few inputs has less to learn, unless its fit alone must also teach an LSTM."""
+    if is_continuous(model):
+        share = 1.0
+    else:
+        share = _WITH_MEMORY if model.policy_class.recurrent else min(max(flatdim(model.observation_space) / 8, 0.5), 1.0)
     return max(share * _size_share(model) * usual("replay_ratio")(model), _LEAST_RATIO)
 
 

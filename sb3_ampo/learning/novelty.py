@@ -70,15 +70,13 @@ class Frontier(nn.Module):
         """About 1 while these states lead on to untried choices, and falling as 1/√(visits) once all have been tried."""
         return (self.values()[states].max() - _PAID).exp().item()
 
-    def plan(
-        self, states: th.Tensor, taken: th.Tensor, following: th.Tensor, terminated: th.Tensor, rewards: th.Tensor
-    ) -> None:
-        """Value iteration over these steps, whose choices ``taken`` marks in a table."""
-        paid = th.where((rewards > 0) & (rewards == rewards.max()), _PAID, _NOWHERE)
+    def plan(self, states: th.Tensor, taken: th.Tensor, following: th.Tensor, terminated: th.Tensor, paid: th.Tensor) -> None:
+        """Value iteration over these steps, whose choices ``taken`` marks in a table. Those that ``paid`` best draw too."""
+        least = th.where(paid, _PAID, _NOWHERE)
         counts = th.zeros_like(self.visits).index_add_(0, states, taken)
         self.onward.sub_(_STEP_COST).clamp_(min=_NOWHERE)  # what the batch does not renew grows stale
         for _ in range(_SWEEPS):
             best = self.values().amax(2).mean(1)
-            after = th.where(terminated, _NOWHERE, best[following]).maximum(paid)
+            after = th.where(terminated, _NOWHERE, best[following]).maximum(least)
             sums = th.zeros_like(self.onward).index_add_(0, states, taken * after[:, None, None])
             self.onward.copy_(th.where(counts > 0, sums / counts, self.onward))

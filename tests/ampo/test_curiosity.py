@@ -35,9 +35,9 @@ def test_noise_is_not_new():
 def test_the_frontier_prefers_the_way_to_an_untried_choice():
     """On a chain of four states, choice 1 moves on and choice 0 stays. Only the last state has an untried choice."""
     frontier, states, choices = Frontier(4, (1, 2)), th.tensor([0, 0, 1, 1, 2, 2, 3]), th.tensor([0, 1, 0, 1, 0, 1, 0])
-    taken, nothing = th.eye(2)[choices][:, None], th.zeros(7)
+    taken, nothing = th.eye(2)[choices][:, None], th.zeros(7, dtype=th.bool)
     frontier.visits.index_add_(0, states, 99 * taken)
-    frontier.plan(states, taken, states + choices, nothing.bool(), nothing)
+    frontier.plan(states, taken, states + choices, nothing, nothing)
     assert frontier.preferences(th.arange(4)).argmax(2).ravel().tolist() == [1, 1, 1, 1]
     assert frontier.promise(th.arange(4)) > 1
     frontier.visits.fill_(99)
@@ -80,3 +80,10 @@ def test_a_reward_that_random_actions_would_not_find_is_found(agent):
         observation, reward, *_ = env.step(model.predict(observation, deterministic=True)[0])
         total += reward
     assert total > 0.9
+
+
+@pytest.mark.parametrize(
+    ("rewards", "n_finds"), [([-1, -1, -1, -1], 16), ([-1, -1, -1, -50], 0), ([0, 0, 0, 0], 0), ([0, 1, 1, 0], 16)]
+)
+def test_where_every_step_costs_a_cheap_end_counts_as_a_find(rewards, n_finds):
+    assert build(AMPO, Scripted(rewards, terminates=True, truncates=False)).learn(64).drive.finds == n_finds
