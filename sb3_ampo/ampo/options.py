@@ -9,7 +9,7 @@ from gymnasium.spaces import flatdim
 from sb3_ampo.common.buffers import MIN_STEPS_PER_ENV, bytes_per_step, check_memory
 from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING, uniform_share
 from sb3_ampo.learning.replay import STRETCH
-from sb3_ampo.learning.settings import ARGUMENTS
+from sb3_ampo.learning.settings import ARGUMENTS, Settings
 from sb3_ampo.mirror_maps import MirrorMap, make_mirror_map
 from sb3_ampo.mirror_maps.base import BuiltinMirrorMap
 from sb3_ampo.parsing import number
@@ -18,6 +18,7 @@ from sb3_ampo.spaces.observations import keyed_spaces
 
 MAX_REPLAY_RATIO = 65_536
 _SMALL_BATCH = 64
+_USUAL_GRADIENT_STEPS = 8
 _WITH_MEMORY = 1.5
 _LEAST_RATIO = 2.0  # so that some replay is always drawn
 _LARGE_OBSERVATION = 512
@@ -92,6 +93,12 @@ def default_curiosity(model: Any) -> float:
 
 def default_replay_size(model: Any) -> int:
     return min(usual("replay_size")(model), _BYTES // _stored_bytes(model))
+
+
+def score_learning_rate(s: Settings, n_latest: int) -> float:
+    """A fit with fewer gradient steps than the defaults give it takes longer ones, or it would stop short of its target."""
+    n_gradient_steps = math.ceil(s.n_epochs * n_latest / s.batch_size)
+    return s.score_rate * s.learning_rate * min(max(_USUAL_GRADIENT_STEPS / n_gradient_steps, 1), 2)
 
 
 def rows_to_replay(model: Any, n_latest: int) -> int:

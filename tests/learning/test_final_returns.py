@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.envs import RecallCue
@@ -48,3 +49,13 @@ def test_a_cue_is_recalled_under_masks(agent, spec):
 def test_cartpole_is_balanced(agent):
     """A random policy returns 22."""
     assert final_returns(agent, lambda: gym.make("CartPole-v1"), 16_384).mean() > 250
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+@pytest.mark.parametrize(
+    ("task", "n_steps"), [(lambda: IdentityEnv(4), 1200), (lambda: IdentityEnvBox(eps=0.5), 1000)], ids=["discrete", "box"]
+)
+def test_clear_evidence_is_followed_within_a_few_short_fits(agent, task, n_steps):
+    for seed in SEEDS:
+        model = agent("MlpPolicy", task(), gamma=0.4, n_steps=256, n_epochs=4, seed=seed).learn(n_steps)
+        assert evaluate_policy(model, model.get_env(), 3)[0] >= 90
