@@ -11,8 +11,9 @@ from benchmarks.scoring import runs
 from benchmarks.scoring.report import Board, baselines, score
 from benchmarks.scoring.runs import Result, read_results
 from benchmarks.scoring.tasks import HELD_OUT, TASKS, TUNING, find_task
-from benchmarks.scripts import scoreboard, tune
+from benchmarks.scripts import ablation, scoreboard, tune
 from benchmarks.scripts.baselines import measure
+from sb3_ampo.experiments.agents import make_agent
 from sb3_ampo.experiments.envs import make_env
 from sb3_ampo.experiments.plan import Agent
 
@@ -119,3 +120,20 @@ def test_a_plan_is_in_the_index(path):
 def test_every_link_of_the_index_leads_to_a_file():
     targets = re.findall(r"\]\(([^)#]+)", (BENCHMARKS / "README.md").read_text(encoding="utf-8"))
     assert targets and [target for target in targets if not (BENCHMARKS / target).exists()] == []
+
+
+@pytest.mark.parametrize(("continuous", "name"), [(False, "CartPole"), (True, "Joints")])
+def test_every_switch_of_the_ablation_is_taken_by_the_agent(continuous, name):
+    task = TASKS[name]
+    for agent in ablation.switches(continuous):
+        make_agent("ampo", make_env(task.env, {}, 0), agent.options_for(task.env))
+    assert ("caution" in [agent.label for agent in ablation.switches(continuous)]) == continuous
+
+
+def test_a_price_is_the_change_from_the_defaults_on_the_same_seed(tmp_path):
+    task = TASKS["ball_in_cup-catch"]
+    rows = [("defaults", 5, 600), ("defaults", 6, 700), ("zoom", 5, 200)]
+    lines = [",".join(Result._fields), *(f"{a},{task.name},{seed},{task.steps},{value},0,1,x" for a, seed, value in rows)]
+    (tmp_path / "runs.csv").write_text("\n".join(lines))
+    table = ablation.table(tmp_path / "runs.csv", [task], 5)
+    assert "| zoom | -0.400" in table and "| Nothing but the seed | +0.100" in table

@@ -40,7 +40,26 @@ Pendulum-v1:
 MinAtar/SpaceInvaders-v1: &minatar
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  n_envs: 8
+  # Long rollouts and sampled returns, since the critic's errors would steer the policy in so long a run.
+  n_envs: 16
+  n_steps: 128
+  batch_size: 512
+  n_epochs: 4
+  replay_ratio: 4
+  replay_size: 16384
+  learning_rate: lin_3e-3
+  gae_lambda: 0.75
+  doubly_robust: true
+  curiosity: 0
+  settings:
+    half_life: 280000
+    divergence: [0.007, 0.003]
+    reach: 1.5
+    score_rate: 0.2
+    entropy_floor: [0.8, 0.03]
+    entropy_ceiling: 1
+    max_decay: 0.1
+    stray_share: !!float 1e-5
 
 MinAtar/Breakout-v1: *minatar
 

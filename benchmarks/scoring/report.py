@@ -82,9 +82,9 @@ class Board:
     def _totals(self) -> dict[str, list[str]]:
         scores, totals = self.scores, {}
         if len(scores):
-            totals[f"Score on {len(scores)} tasks"] = [_estimate(scores[agent], "") for agent in self.agents]
+            totals[f"Score on {len(scores)} tasks"] = [estimate(scores[agent], "") for agent in self.agents]
             if others := self.agents[1:]:
-                totals["Less the first agent's"] = ["", *(_estimate(scores[a] - scores[self.agents[0]], "+") for a in others)]
+                totals["Less the first agent's"] = ["", *(estimate(scores[a] - scores[self.agents[0]], "+") for a in others)]
             totals["CPU minutes on those"] = [f"{self.cpu_minutes(agent):.1f}" for agent in self.agents]
         for name, column in (("Seeds", "seed"), ("Commits", "commit")):
             totals[name] = [" ".join(map(str, self.runs[self.runs.agent == a][column].unique())) for a in self.agents]
@@ -112,6 +112,6 @@ def _cell(runs: pd.DataFrame) -> str:
     return f"{runs.greedy_return.mean():7.4g} ({runs.score.mean():5.2f}) {runs.cpu_seconds.mean():3.0f} s"
 
 
-def _estimate(values: pd.Series, sign: str) -> str:
+def estimate(values: pd.Series, sign: str) -> str:
     low, high = interval(values.to_numpy())
     return f"{values.mean():{sign}.3f} [{low:{sign}.2f}, {high:{sign}.2f}]"

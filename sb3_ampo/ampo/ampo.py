@@ -16,7 +16,15 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ampo.ampo import offline, options
 from sb3_ampo.ampo.averaging import Averaging
 from sb3_ampo.ampo.curiosity import Curiosity
-from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, fit_critic, replay_contradiction
+from sb3_ampo.ampo.evaluation import (
+    Batch,
+    acted_log_probs,
+    estimate_q,
+    evaluate,
+    fit_critic,
+    replay_contradiction,
+    shrink_critic,
+)
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ampo.ampo.ranging import Ranging
 from sb3_ampo.ampo.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
@@ -147,6 +155,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
             batch = self._evaluate(experience.draw(rollout, options.rows_to_replay(self, n_latest)), s)  # π^t, Retrace
             contradiction = self._review(batch, rollout, s)
+            shrink_critic(policy.critic, batch, n_latest, s)
             self._improve(batch, n_latest, s, request)
         for keeper in (self.replay, self.steps):
             keeper.forget(s.forgetting * contradiction**2)
@@ -258,7 +267,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         targets, decay = old.target(q, step_size, s)
         targets, weights = anchor(targets, batch), old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
         policy.score_net.rescale(old.network_scale(targets), policy.score_net.offset)
-        fitter = self._fitter(s.n_epochs * n_latest, options.score_learning_rate(s, n_latest), s)
+        fitter = self._fitter(s.n_epochs * n_latest, options.score_learning_rate(s, n_latest, policy.is_table), s)
         inputs, score = (
             (batch.features, policy.scores_from) if policy.scores_read_critic_features else (batch.observations, policy.scores)
         )

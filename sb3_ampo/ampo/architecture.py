@@ -61,6 +61,11 @@ def choose_encoders(space: spaces.Space, given: Any, stock: bool, flat: bool, no
     return {key: choose_encoder(leaf, normalize_images, wanted[key], flat) for key, leaf in leaves.items()}
 
 
+def suits_a_table(observation_space: spaces.Space, architecture: Architecture) -> bool:
+    """A state's number says nothing of other states, and hidden layers would spread a penalty in most to the few that pay."""
+    return isinstance(observation_space, spaces.Discrete) and architecture.critic == "dueling"
+
+
 def default_widths(
     observation_space: spaces.Space, architecture: Architecture, has_hidden_layers: bool
 ) -> dict[str, list[int]]:

@@ -1,5 +1,6 @@
 """Policy evaluation: from a batch of experience to Q^t at every action, for any kind of critic."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from sb3_ampo.returns import lambda_returns, retrace_cuts
 from sb3_ampo.spaces.observations import take
 
 _LEVELLED_ROWS = 1024
+_ALL_NOISE = 0.5  # the mean product of signs of two normal variables that share half their variance
 
 
 class Targets(NamedTuple):
@@ -111,6 +113,20 @@ def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> flo
     actions = policy.critic.describe(batch.old, batch.choices)
     keys = th.cat([batch.features, actions / (actions.std(0, correction=0).amax() + 1e-12)], 1)
     return contradiction(keys, batch.td_errors, n_latest)
+
+
+@th.no_grad()
+def shrink_critic(critic: Critic, batch: Batch, n_latest: int, s: Settings) -> None:
+    """The coming fit's weight decay, as far as the rewards are noise, which the critic would otherwise learn by heart.
+
+    Then its errors on new steps follow their rewards. Only signs count, so that one rare reward does not pass for noise.
+    """
+    pair = th.stack([batch.backup.steps.rewards[:n_latest], batch.td_errors[:n_latest]])
+    agreement = (pair - pair.median(1, keepdim=True).values).sign().prod(0).mean().item()
+    noise = min(max(agreement / _ALL_NOISE, 0), 1) ** 4
+    kept = math.exp(-s.shrinkage * noise * s.learning_rate * s.replay_ratio * n_latest / s.batch_size)
+    for weight in critic.parameters() if kept < 1 else ():
+        weight.mul_(kept)
 
 
 def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bool, levelling: float = 0.0) -> float:

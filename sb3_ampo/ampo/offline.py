@@ -18,6 +18,7 @@ from sb3_ampo.learning.goals import Hindsight
 from sb3_ampo.learning.guard import rollback_on_failure
 from sb3_ampo.learning.logs import Logs
 from sb3_ampo.learning.replay import STRETCH, Replay
+from sb3_ampo.learning.settings import Settings
 from sb3_ampo.learning.stepping import Request
 from sb3_ampo.learning.transitions import Transitions
 
@@ -29,6 +30,8 @@ _HELD_OUT, _MAX_HELD_OUT = 0.1, 2048  # a share, and rows
 _UPDATES = 1 / 40  # for each gradient step of cloning: those that evaluate the clone
 _STEPS = 1 / 60  # likewise, the mirror steps. An update of the critic alone comes before each, so that it keeps up
 _LOG_CREDIT = 3  # times that held-out evidence counts for steps on logs, which the clone holds back
+_LEAST_TRACE = 1 / 3
+_HEAD_START = 2  # half-lives: a policy that has improved on logs goes on with the settings of a run this old
 _LAST_RATE = 0.3  # the critic's learning rate falls to this share, since its noise is all that limits it here
 
 
@@ -82,7 +85,7 @@ def _held_out(n_rows: int, device: th.device) -> th.Tensor:
 
 def _improve(model: "Model", held_out: Transitions, n_steps: int) -> None:
     """Take mirror steps of the size that the critic earns on rows that it has not been fitted to."""
-    steps, s, clone = model.steps, model._resolve()[0], deepcopy(model.policy)
+    steps, s, clone = model.steps, _with_short_traces(model._resolve()[0]), deepcopy(model.policy)
     weigh_critic(model, model._evaluate(held_out, s), len(held_out), s.evidence)
     earned, correction = steps.confidence.item(), steps.correction.item()
     # A Gaussian keeps the clone's deviation. A narrower one would be judged by Q at one point, which may lie off the data.
@@ -97,18 +100,24 @@ def _improve(model: "Model", held_out: Transitions, n_steps: int) -> None:
         _update(model, _LAST_RATE, anchor)
         steps.correction.fill_(correction)  # it would grow to make up for the pull
     steps.confidence.fill_(earned)
+    steps.steps_learned.clamp_(min=earned * _HEAD_START * s.half_life)
 
 
 def _update(model: "Model", rate: float, anchor: "Anchor | None" = None) -> None:
     """Of the critic alone, or with an ``anchor`` of the policy too. With nothing to explore, nothing widens the policy."""
     (s, request), n_latest = model._resolve(), options.usual("rollout")(model)
-    s = replace(s, curiosity=0.0, max_decay=0.0, score_decay=0.0, stray_share=0.0)
+    s = replace(_with_short_traces(s), curiosity=0.0, max_decay=0.0, score_decay=0.0, stray_share=0.0)
     s = replace(s, learning_rate=rate * s.learning_rate, score_rate=s.score_rate / rate)
     batch = model._evaluate(model._experience(s).draw_logs(n_latest + options.rows_to_replay(model, n_latest)), s)
     if anchor is None:
         model._improve(batch, min(n_latest, len(batch)), s, Request(0.0, False))
     else:
         model._improve(batch, min(n_latest, len(batch)), s, request, anchor)
+
+
+def _with_short_traces(s: Settings) -> Settings:
+    """Where the importance ratio is weakened, a long trace would give the value of the policy that was logged."""
+    return replace(s, gae_lambda=s.gae_lambda * max(s.ratio_power, _LEAST_TRACE))
 
 
 @th.no_grad()

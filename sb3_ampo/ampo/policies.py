@@ -32,12 +32,14 @@ from sb3_ampo.learning.networks import ScaledMlp, absorb
 from sb3_ampo.mirror_maps import Entropy, MirrorMap, make_mirror_map
 from sb3_ampo.parsing import flag, refuse_unknown
 from sb3_ampo.spaces.components import Bins
-from sb3_ampo.spaces.encoders import Drift, adapt_encoder, encoded_space, make_encoder
+from sb3_ampo.spaces.encoders import Drift, TableEncoder, adapt_encoder, encoded_space, make_encoder
 from sb3_ampo.spaces.observations import count
 from sb3_ampo.spaces.structure import flat_space
 
 _BIAS_SPREAD = 0.1
 _FLAT_MODULES = (*FLAT_EXTRACTORS, nn.Flatten, nn.ModuleDict)
+# A rotation would mix one state's noise into the others. With a short memory, any error of a rare state would get a full step.
+_TABLE_OPTIMIZER = {"max_side": 0, "betas": (0.5, 0.9999)}
 _FEATURE_METHODS = ("extract_features", "critic_features", "score_features")
 
 
@@ -130,6 +132,8 @@ class AMPOPolicy(ProjectionPolicy):
                 usual.default_widths(space, self.architecture, dense) if net_arch is None else usual.read_net_arch(net_arch)
             )
             encoders = usual.choose_encoders(space, self.normalize_observations, stock, flat, self.normalize_images)
+            if flat and net_arch is None and usual.suits_a_table(space, self.architecture):
+                widths, encoders = {"pi": [], "vf": []}, {"": "table"}
             self.architecture = replace(
                 self.architecture, encoders=encoders, score_widths=widths["pi"], critic_widths=widths["vf"]
             )
@@ -178,12 +182,19 @@ class AMPOPolicy(ProjectionPolicy):
         settings = self.optimizer_kwargs
         if self.optimizer_class in (th.optim.Adam, th.optim.AdamW) and "foreach" not in settings:
             settings = {"fused": True} | settings
+        if self.optimizer_class is Soap and self.is_table:
+            settings = _TABLE_OPTIMIZER | settings
         self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **settings)  # type: ignore[call-arg]
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         return self.features_extractor_class(
             encoded_space(self.observation_space, self.encoder), **self.features_extractor_kwargs
         )
+
+    @property
+    def is_table(self) -> bool:
+        """Whether both networks hold one entry for each state and choice."""
+        return isinstance(self.encoder, TableEncoder)
 
     @property
     def scores_follow_critic(self) -> bool:

@@ -79,7 +79,8 @@ class Fitter:
 
     def _passes(self, column: th.Tensor) -> Iterator[tuple[th.Tensor, list[int]]]:
         """For each pass over the data, the order of its rows, and where to cut that into minibatches."""
-        for done in range(0, self.n_samples, len(column)):
+        # A last pass over a few rows would end the fit with its noisiest step.
+        for done in range(0, max(self.n_samples - min(self.batch_size, len(column)) // 2, 1), len(column)):
             order = permutation(len(column), self.rng, column.device, self.run_length)[: self.n_samples - done]
             # Equal parts: a last minibatch of one row would get a full step of its own.
             n_batches = -(-len(order) // self.batch_size)

@@ -41,6 +41,7 @@ class Settings:
     stray_share: float
     robustness: float
     caution: float
+    shrinkage: float
     ratio_power: float
     averaging: float
     recency: float
@@ -96,6 +97,8 @@ TUNED = {
     "robustness": Tuned(0, 0, 0, 1),
     # The joint critic's V is lowered by this many deviations of Q under the policy.
     "caution": Tuned(0, 0.25, 0, 10),
+    # The critic's weight decay where the rewards are all noise.
+    "shrinkage": Tuned(0, 3, 0, 1e3),
     # Retrace's importance ratio is raised to this power, which lengthens the traces.
     "ratio_power": Tuned(1, (0, 0.15), 1, 1),
     # The share of the acting policy that outlasts 256 steps.

@@ -18,6 +18,7 @@ MAX_ONE_HOT = 1_000_000
 _KNEE = 10.0  # deviations
 _NO_KNEE = 1e18
 _OFTEN = 0.25
+_TABLE_GAIN = 25.0
 # A square of bytes this small is more often a grid of codes than a picture.
 _MAX_CODED_SIDE, _MAX_CODED_CHANNELS, _N_CODES = 25, 12, 12
 _PAIR_REACH, _MIN_PAIRED_SIDE, _MAX_PAIRED_CHANNELS = 2, 8, 12
@@ -51,6 +52,13 @@ class OneHotEncoder(nn.Module):
         if self.n_components > 1:
             values = values[:, self.components]
         return cast(values == self.levels, "float32")
+
+
+class TableEncoder(OneHotEncoder):
+    """For a network without hidden layers. An entry moves only with its own state's rows, so it has to move further."""
+
+    def forward(self, observations: Array) -> Array:
+        return super().forward(observations) * _TABLE_GAIN
 
 
 class FloatEncoder(nn.Module):
@@ -206,8 +214,8 @@ def make_encoder(space: spaces.Space, kinds: dict[str, str]) -> nn.Module:
 
 
 def _make_one(space: Any, kind: str) -> nn.Module:
-    if kind == "one_hot":
-        return OneHotEncoder(space)
+    if kind in ("one_hot", "table"):
+        return TableEncoder(space) if kind == "table" else OneHotEncoder(space)
     if kind in ("image", "float"):
         return FloatEncoder(space.shape, 255.0 if kind == "image" else 1.0)
     adaptive = {"standard": StandardisingEncoder, "grid": GridEncoder, "codes": CodeEncoder, "pairs": PairEncoder}

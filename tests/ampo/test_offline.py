@@ -138,7 +138,7 @@ def test_thermals_logs_give_a_far_better_policy_than_their_controller():
     logs = logs_of(Thermal(), lambda obs: np.clip(Thermal.controller(obs, 1.5, 0) + rng.normal(0, 0.3, 3), -1, 1), 10_000)
     env = DummyVecEnv([lambda: Monitor(Thermal())])
     env.seed(0)
-    assert evaluate_policy(AMPO("MlpPolicy", Thermal(), seed=0).pretrain(**logs), env, 10)[0] > -6  # the controller has -10
+    assert evaluate_policy(AMPO("MlpPolicy", Thermal(), seed=0).pretrain(**logs), env, 10)[0] > -3.5  # the controller has -10
 
 
 def test_a_clone_of_the_landers_heuristic_survives_an_ignorant_critic():

@@ -1,0 +1,91 @@
+"""What each mechanism buys: the change of the score when it alone is switched off."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import RESULTS
+from benchmarks.scoring.report import Board, estimate
+from benchmarks.scoring.runs import read_results, run_missing
+from benchmarks.scoring.tasks import Task, find_task
+from sb3_ampo.experiments.plan import Agent
+from sb3_ampo.experiments.report import markdown_table
+from sb3_ampo.learning.settings import TUNED
+
+# Tuning tasks for each of the defaults' two columns. Budgets are short, since every switch has to run them all.
+TASKS = {
+    "Other actions": "CartPole LunarLander:25000 FrozenLake MaskedTaxi DeepSea:40000 Breakout:15000",
+    "A Box of floats": "Thermal:20000 Joints:10000 Pendulum:8000 MountainCarContinuous:15000 Portfolio:20000 "
+    "HalfCheetah:25000 walker-run:20000",
+}
+OPTIONS = {
+    "replay_size=0": "replay_size=0",
+    "curiosity=0": "curiosity=0",
+    "score_decay=0": "score_decay=0",
+    "advantage_clip=None": "advantage_clip=none",
+    "normalize_advantage=False": "normalize_advantage=false",
+    "baseline=False": "baseline=false",
+    "step_size=0.3": "step_size=0.3",
+    'state_weighting="discounted"': "state_weighting=discounted",
+}
+NO_PART_OF_A_GAUSSIAN = ("baseline=False", "stray_share")
+SETTINGS = [
+    "reach",
+    "entropy_ceiling",
+    "stray_share",
+    "recency",
+    "forgetting",
+    "averaging",
+    "caution",
+    "ratio_power",
+    "levelling",
+    "shrinkage",
+    "zoom",
+]
+DEFAULTS = Agent.parse("ampo label=defaults", "defaults")
+
+
+def switches(continuous: bool) -> list[Agent]:
+    """An agent for each mechanism that is on for this kind of action."""
+    texts = OPTIONS | {
+        name: f"settings={{{name}: {TUNED[name].off:.0f}}}" for name in SETTINGS if TUNED[name][continuous] != TUNED[name].off
+    }
+    return [
+        replace(Agent.parse(f"ampo {text}", "defaults"), label=label)
+        for label, text in texts.items()
+        if not (continuous and label in NO_PART_OF_A_GAUSSIAN)
+    ]
+
+
+def table(path: Path, tasks: list[Task], seed: int) -> str:
+    results = read_results(path)
+    other_seed = [
+        result._replace(agent="Nothing but the seed")
+        for result in results
+        if (result.agent, result.seed) == (DEFAULTS.label, seed + 1)
+    ]
+    scores = Board([result for result in results if result.seed == seed] + other_seed, tasks).scores.droplevel("steps")
+    changes = scores.drop(columns=DEFAULTS.label).sub(scores[DEFAULTS.label], axis=0)
+    rows = [[str(label), estimate(change, "+"), *map("{:+.2f}".format, change)] for label, change in changes.items()]
+    return markdown_table(["Switch", "Mean, and its 95% interval over tasks", *changes.index], rows)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--jobs", type=int, default=-1)
+    parser.add_argument("--out", type=Path, default=RESULTS / "ablation", help="runs that it has are not repeated")
+    args = parser.parse_args(argv)
+    path, seed, sections = args.out / "runs.csv", args.seed, []
+    for continuous, (kind, names) in enumerate(TASKS.items()):
+        tasks = [find_task(name) for name in names.split()]
+        list(run_missing([DEFAULTS], tasks, range(seed, seed + 2), path, args.jobs))
+        list(run_missing(switches(bool(continuous)), tasks, range(seed, seed + 1), path, args.jobs))
+        sections.append(f"## {kind}\n\n{table(path, tasks, seed)}")
+    text = "\n".join([f"The change of each task's score when one mechanism is switched off, on seed {seed}.\n", *sections])
+    (args.out / "prices.md").write_text(text, encoding="utf-8")
+    print(text)
+
+
+if __name__ == "__main__":
+    main()
