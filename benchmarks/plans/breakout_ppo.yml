@@ -1,4 +1,4 @@
-# PPO with AMPO's two ReLU layers of 64, at the best of 15 settings for this game on seed 0. minatar.yml has AMPO.
+# PPO with two ReLU layers of 64, at the best of 15 settings for this game on seed 0. minatar.yml has AMPO.
 first_seed: 200
 seeds: 5
 timesteps: 1_000_000

@@ -1,4 +1,4 @@
-# AMPO's defaults on MuJoCo. mujoco_ppo.yml has PPO at the same budget.
+# AMPO's defaults on MuJoCo.
 first_seed: 200
 seeds: 3
 timesteps: 300_000

@@ -1,6 +1,6 @@
 # NPGLogLinear's defaults on classic control and toy text.
 first_seed: 100
-seeds: 5
+seeds: 3
 eval_episodes: 50
 agents: [npg]
 envs:

@@ -1,6 +1,6 @@
 # The AMPO paper's experiment: mirror maps beside MDPO, all with their defaults.
 first_seed: 100
-seeds: 5
+seeds: 3
 timesteps: 40_960
 eval_episodes: 3
 agents:

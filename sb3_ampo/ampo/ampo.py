@@ -82,7 +82,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         "score_decay": 0.0,
         "replay_size": 0,
         "curiosity": 0.0,
-        "settings": {"stray_share": 0, "robustness": 0, "caution": 0, "ratio_power": 1, "averaging": 0},
+        "settings": {"stray_share": 0, "robustness": 0, "caution": 0, "ratio_power": 1, "averaging": 0, "haste": 1, "zoom": 1},
     }
     """The options under which the target is the paper's Q + ∇h(π)/η, on the latest rollout alone."""
 

@@ -19,7 +19,7 @@ from sb3_ampo.spaces.observations import keyed_spaces
 MAX_REPLAY_RATIO = 65_536
 _SMALL_BATCH = 64
 _USUAL_GRADIENT_STEPS = 8
-_TABLE_HASTE = 4  # a table can meet all of its targets at once, so its fit has no noise to average out
+_TABLE_RATE = 4  # a table can meet all of its targets at once, so its fit has no noise to average out
 _WITH_MEMORY = 1.5
 _LEAST_RATIO = 2.0  # so that some replay is always drawn
 _LARGE_OBSERVATION = 512
@@ -99,8 +99,8 @@ def default_replay_size(model: Any) -> int:
 def score_learning_rate(s: Settings, n_latest: int, is_table: bool) -> float:
     """A fit with fewer gradient steps than the defaults give it takes longer ones, or it would stop short of its target."""
     n_gradient_steps = math.ceil(s.n_epochs * n_latest / s.batch_size)
-    haste = min(max(_USUAL_GRADIENT_STEPS / n_gradient_steps, 1), 2) * (_TABLE_HASTE if is_table else 1)
-    return haste * s.score_rate * s.learning_rate
+    haste = max(min(_USUAL_GRADIENT_STEPS / n_gradient_steps, s.haste), 1)
+    return haste * (_TABLE_RATE if is_table else 1) * s.score_rate * s.learning_rate
 
 
 def rows_to_replay(model: Any, n_latest: int) -> int:

@@ -35,6 +35,7 @@ class Settings:
     divergence: float
     reach: float
     score_rate: float
+    haste: float
     entropy_floor: float
     entropy_ceiling: float
     max_decay: float
@@ -85,6 +86,8 @@ TUNED = {
     "reach": Tuned(2, 10, 1e18, 1e18),
     # The score network's learning rate, as a multiple of the critic's.
     "score_rate": Tuned((0.7, 0.1), (2.5, 1), None, 1e3),
+    # The most by which a fit of few gradient steps multiplies that rate.
+    "haste": Tuned(2, 2, 1, 1e3),
     # The least entropy, as a share of the largest; for a Gaussian, its least deviation.
     "entropy_floor": Tuned((0.5, 0.05), (0.7, 0.2), 0, 1),
     # Above this share of the largest entropy, a table's scores are slowly sharpened.

@@ -112,8 +112,14 @@ def test_more_epochs_and_a_higher_replay_ratio_are_more(fits):
 
 def test_the_scores_rate_follows_the_learning_rate(fits):
     for rate in (1e-5, 6e-4, 3e-3):
-        found = fits(learning_rate=rate, settings={"score_rate": 0.5})
+        found = fits(learning_rate=rate, settings={"score_rate": 0.5, "haste": 1})
         assert (found["critic"][2], found["scores"][2]) == pytest.approx((rate, rate / 2))
+
+
+@pytest.mark.parametrize(("n_epochs", "factor"), [(1, 3), (4, 2), (8, 1), (16, 1)])
+def test_a_fit_of_few_gradient_steps_takes_longer_ones(fits, n_epochs, factor):
+    found = fits(n_steps=64, batch_size=64, n_epochs=n_epochs, learning_rate=1e-3, settings={"score_rate": 1, "haste": 3})
+    assert found["scores"][2] == pytest.approx(factor * 1e-3)
 
 
 def test_minibatches_are_sized_for_the_given_rollout(fits):

@@ -48,7 +48,7 @@ def test_custom_extractors(shared):
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_extract_features(shared):
-    policy = build(AMPO, Cue(spaces.Discrete(3)), policy_kwargs={"share_features_extractor": shared}).policy
+    policy = build(AMPO, Cue(spaces.Discrete(3)), policy_kwargs={"share_features_extractor": shared, "net_arch": [8]}).policy
     features = policy.extract_features(th.tensor([2]))
     assert [part.tolist() for part in ([features] if shared else features)] == [[[0, 0, 1]]] * (1 if shared else 2)
 
