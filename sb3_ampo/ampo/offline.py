@@ -31,7 +31,6 @@ _UPDATES = 1 / 40  # for each gradient step of cloning: those that evaluate the 
 _STEPS = 1 / 60  # likewise, the mirror steps. An update of the critic alone comes before each, so that it keeps up
 _LOG_CREDIT = 3  # times that held-out evidence counts for steps on logs, which the clone holds back
 _LEAST_TRACE = 1 / 3
-_HEAD_START = 2  # half-lives: a policy that has improved on logs goes on with the settings of a run this old
 _LAST_RATE = 0.3  # the critic's learning rate falls to this share, since its noise is all that limits it here
 
 
@@ -100,7 +99,7 @@ def _improve(model: "Model", held_out: Transitions, n_steps: int) -> None:
         _update(model, _LAST_RATE, anchor)
         steps.correction.fill_(correction)  # it would grow to make up for the pull
     steps.confidence.fill_(earned)
-    steps.steps_learned.clamp_(min=earned * _HEAD_START * s.half_life)
+    steps.give_head_start(s.half_life, earned)  # unlike demonstrations, logs need not show any skill
 
 
 def _update(model: "Model", rate: float, anchor: "Anchor | None" = None) -> None:

@@ -73,3 +73,9 @@ def test_each_setting_reaches_the_update(name):
 def test_settings_as_typed_equal_the_clean_ones():
     model = build(AMPO, Cue(), settings={" Entropy-Floor": ["7e-1", "0.1"], "averaging": "0"})
     assert model.settings == {"entropy_floor": [0.7, 0.1], "averaging": 0}
+
+
+def test_a_clone_goes_on_with_the_settings_of_an_older_run():
+    model = build(AMPO, "CartPole-v1", settings={"entropy_floor": (0.9, 0.1)})
+    model.pretrain(np.zeros((8, 4)), np.zeros(8, int), n_steps=1)
+    assert model.settings_in_force["entropy_floor"] == pytest.approx(0.3)

@@ -68,6 +68,11 @@ class Lives(gym.Wrapper):
         return self.last, reward, True, False, info
 
 
+def in_tensors(env):
+    pytest.importorskip("numpy", minversion="2.1")  # Gymnasium's wrapper needs it
+    return vector.NumpyToTorch(env)
+
+
 def kind(base, wrapper=None, **options):
     return lambda make: (wrapper or (lambda env: env))(base([make] * N_ENVS, **options))
 
@@ -82,8 +87,8 @@ KINDS |= {f"listed-{mode.value}": kind(SyncVectorEnv, vector.DictInfoToList, aut
 KINDS |= {
     "unshared": kind(AsyncVectorEnv, shared_memory=False),
     "unshared-wrapped": kind(AsyncVectorEnv, VectorWrapper, shared_memory=False),
-    "torch": kind(SyncVectorEnv, vector.NumpyToTorch),
-    "torch-Disabled": kind(SyncVectorEnv, vector.NumpyToTorch, autoreset_mode="Disabled"),
+    "torch": kind(SyncVectorEnv, in_tensors),
+    "torch-Disabled": kind(SyncVectorEnv, in_tensors, autoreset_mode="Disabled"),
 }
 every_kind = pytest.mark.parametrize("name", KINDS)
 late = KINDS["wrapped-NextStep"]
@@ -243,7 +248,7 @@ def test_an_env_that_speaks_in_tensors_gets_tensors():
             assert isinstance(actions, th.Tensor)
             return self.env.step(actions)
 
-    assert (collect(Strict(vector.NumpyToTorch(gym.make_vec("CartPole-v1", 2)))).rollout_buffer.rewards == 1).all()
+    assert (collect(Strict(in_tensors(gym.make_vec("CartPole-v1", 2)))).rollout_buffer.rewards == 1).all()
 
 
 class Game(ParallelEnv):
