@@ -99,7 +99,7 @@ def _improve(model: "Model", held_out: Transitions, n_steps: int) -> None:
         _update(model, _LAST_RATE, anchor)
         steps.correction.fill_(correction)  # it would grow to make up for the pull
     steps.confidence.fill_(earned)
-    steps.give_head_start(s.half_life, earned)  # unlike demonstrations, logs need not show any skill
+    steps.give_head_start(model.settings_in_force, earned)  # unlike demonstrations, logs need not show any skill
 
 
 def _update(model: "Model", rate: float, anchor: "Anchor | None" = None) -> None:

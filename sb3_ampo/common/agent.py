@@ -300,7 +300,7 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         else:
             with rollback_on_failure(self):
                 self._clone(*logs.demonstrations(self.policy), n_steps)
-            self.steps.give_head_start(self.settings_in_force.get("half_life", 0))
+            self.steps.give_head_start(self.settings_in_force)
         return self
 
     def _clone(self, obs: Any, choices: th.Tensor, legal: th.Tensor | None, n_steps: int) -> None:

@@ -52,6 +52,7 @@ class Settings:
     goal_run: float
     evidence: float
     clone_pull: float
+    head_start: float
     guidance: float
 
 
@@ -122,6 +123,8 @@ TUNED = {
     "evidence": Tuned(200, 60, 0, 1e18),
     # The share of the way back to the clone that each step on logs goes.
     "clone_pull": Tuned(0.07, 0.07, 0, 1),
+    # The half-lives of learning that a clone is credited with.
+    "head_start": Tuned(0, 2, 0, 100),
 }
 
 

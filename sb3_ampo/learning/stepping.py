@@ -14,7 +14,6 @@ from sb3_ampo.schedules import Divergence, StepSchedule
 # The divergence moved is noisy, so the correction follows it slowly and within limits.
 _CORRECTION_RATE = 0.25
 _MAX_CORRECTION = 4.0
-_HEAD_START = 2  # half-lives
 
 
 class Request(NamedTuple):
@@ -64,9 +63,9 @@ class StepControl(nn.Module):
         """Count this share of the steps as never learned, so that the settings go back to those of a younger run."""
         self.steps_learned *= 1 - share
 
-    def give_head_start(self, half_life: float, share: float = 1.0) -> None:
+    def give_head_start(self, settings: dict[str, float], share: float = 1.0) -> None:
         """A policy that starts out skilled needs the settings of an older run, or their noise would undo its skill."""
-        self.steps_learned.clamp_(min=share * _HEAD_START * half_life)
+        self.steps_learned.clamp_(min=share * settings.get("head_start", 0) * settings.get("half_life", 0))
 
     def note_cloning(self) -> None:
         """A critic that has learned only noise would wreck the clone, so the policy waits for evidence."""

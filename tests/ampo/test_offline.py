@@ -26,8 +26,7 @@ def test_the_policy_improves_on_random_logs_with_no_env_step(kind, options):
     logs = counter_logs(5000)
     model = build(kind, Counter(), n_steps=256, **options).pretrain(**logs, n_steps=480)
     assert model.action_probabilities(logs["observations"]).mean(0)[2] > 0.5  # from a third
-    assert (model.num_timesteps, model.drive.need.item()) == (0, 0)
-    assert model.steps.n_learned == pytest.approx(2 * 30_000 * model.steps.confidence.item(), abs=1)
+    assert (model.num_timesteps, model.steps.n_learned, model.drive.need.item()) == (0, 0, 0)
 
 
 def test_rewards_that_are_noise_leave_the_clone_alone():

@@ -76,6 +76,6 @@ def test_settings_as_typed_equal_the_clean_ones():
 
 
 def test_a_clone_goes_on_with_the_settings_of_an_older_run():
-    model = build(AMPO, "CartPole-v1", settings={"entropy_floor": (0.9, 0.1)})
+    model = build(AMPO, "CartPole-v1", settings={"entropy_floor": (0.9, 0.1), "head_start": 2})
     model.pretrain(np.zeros((8, 4)), np.zeros(8, int), n_steps=1)
     assert model.settings_in_force["entropy_floor"] == pytest.approx(0.3)
