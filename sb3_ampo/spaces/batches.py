@@ -1,5 +1,6 @@
 """What differs between the libraries that batch envs: where the spaces are, the form of infos, and how to reset."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch as th
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ampo.spaces.members import Members, ask_workers, has_rows
@@ -67,7 +69,16 @@ class Batch:
             leaves = by_path(batched, named_leaves(space)).values()
             batched = nest(space, (th.as_tensor(leaf, device=self._device) for leaf in leaves))
         observations, rewards, terminated, truncated, infos = self.env.step(batched)
+        if self.mode is AutoresetMode.SAME_STEP:
+            self._begin_statistics()
         return self.read(observations), _copy(rewards), _copy(terminated), _copy(truncated), self._split(infos)
+
+    def _begin_statistics(self) -> None:
+        """Gymnasium 1.2.0's wrapper would take the step after an episode's end for a reset, and leave its reward out."""
+        for wrapper in self.members.wrappers:
+            if isinstance(wrapper, RecordEpisodeStatistics) and (ended := wrapper.prev_dones).any():
+                wrapper.episode_returns[ended] = wrapper.episode_lengths[ended] = 0
+                wrapper.episode_start_times[ended], wrapper.prev_dones = time.perf_counter(), np.zeros_like(ended)
 
     def take_ending(self, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Take the last observation and info out of the info of a member that was reset in the same step."""

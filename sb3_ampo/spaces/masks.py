@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
-from sb3_ampo.arrays import Array
+from sb3_ampo.arrays import Array, cast
 from sb3_ampo.spaces.actions import ActionLayout
 from sb3_ampo.spaces.vector_envs import layers
 
@@ -139,7 +139,7 @@ def _flags(masks: Array, space: Any) -> Array:
     The sign survives ``VecNormalize``: its running mean of zeros and ones starts at 0 and never reaches 1.
     """
     leaf = space[MASK_KEY]
-    flags = masks.reshape(-1, math.prod(leaf.shape)) > 0
+    flags = cast(masks, "float32").reshape(-1, math.prod(leaf.shape)) > 0  # older ONNX runtimes cannot compare bytes
     return flags[:, getattr(leaf, _NEWEST)] if hasattr(leaf, _NEWEST) else flags
 
 
