@@ -97,7 +97,7 @@ class Board:
             minutes, scores = self.cpu_minutes(agent), self.scores[agent].to_numpy()
             (point,) = axes.plot(minutes, scores.mean(), "o", label=agent)
             axes.vlines(minutes, *interval(scores), color=point.get_color())
-            axes.legend()
+            axes.legend(loc="lower center")
         axes.set(xlabel=f"CPU minutes for {len(self.scores)} tasks", ylabel="Score, with its 95% interval over tasks")
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
