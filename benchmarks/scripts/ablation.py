@@ -40,6 +40,7 @@ SETTINGS = [
     "ratio_power",
     "levelling",
     "shrinkage",
+    "wariness",
     "zoom",
 ]
 DEFAULTS = Agent.parse("ampo label=defaults", "defaults")

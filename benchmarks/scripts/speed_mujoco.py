@@ -6,7 +6,7 @@ from stable_baselines3 import SAC
 from benchmarks.measuring import build_agent, publish, quartiles, seconds_per_step, use_one_thread
 from sb3_ampo.experiments.report import markdown_table
 
-ENVS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5")
+ENVS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5")
 N_ROUNDS, ROUND_STEPS, SAC_STEPS = 3, 2048, 100
 
 

@@ -16,15 +16,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ampo.ampo import offline, options
 from sb3_ampo.ampo.averaging import Averaging
 from sb3_ampo.ampo.curiosity import Curiosity
-from sb3_ampo.ampo.evaluation import (
-    Batch,
-    acted_log_probs,
-    estimate_q,
-    evaluate,
-    fit_critic,
-    replay_contradiction,
-    shrink_critic,
-)
+from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, fit_critic, replay_contradiction
+from sb3_ampo.ampo.noise import allow_for_noise
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ampo.ampo.ranging import Ranging
 from sb3_ampo.ampo.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
@@ -42,7 +35,7 @@ from sb3_ampo.learning.normalization import Normalization
 from sb3_ampo.learning.randomness import make_generator
 from sb3_ampo.learning.recording import Recorder
 from sb3_ampo.learning.replay import Replay
-from sb3_ampo.learning.settings import USUAL_ROLLOUT, Settings, check_settings, tuned_values, youth
+from sb3_ampo.learning.settings import TUNED, USUAL_ROLLOUT, Settings, check_settings, tuned_values, youth
 from sb3_ampo.learning.stepping import Request
 from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.mirror_maps import MirrorMap
@@ -51,6 +44,7 @@ from sb3_ampo.schedules import ScheduleLike
 from sb3_ampo.spaces.components import Bins
 
 Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
+_DEPARTURES = ("stray_share", "robustness", "caution", "wariness", "ratio_power", "averaging", "haste", "zoom")
 _HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "stray_share")
 
 
@@ -82,7 +76,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         "score_decay": 0.0,
         "replay_size": 0,
         "curiosity": 0.0,
-        "settings": {"stray_share": 0, "robustness": 0, "caution": 0, "ratio_power": 1, "averaging": 0, "haste": 1, "zoom": 1},
+        "settings": {name: TUNED[name].off for name in _DEPARTURES},
     }
     """The options under which the target is the paper's Q + ∇h(π)/η, on the latest rollout alone."""
 
@@ -155,8 +149,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
             batch = self._evaluate(experience.draw(rollout, options.rows_to_replay(self, n_latest)), s)  # π^t, Retrace
             contradiction = self._review(batch, rollout, s)
-            shrink_critic(policy.critic, batch, n_latest, s)
-            self._improve(batch, n_latest, s, request)
+            left = allow_for_noise(policy.critic, batch, n_latest, s)
+            self._improve(batch, n_latest, s, request.times(left) if self.step_size is None else request)
         for keeper in (self.replay, self.steps):
             keeper.forget(s.forgetting * contradiction**2)
         self.ranging.review(policy, rollout.rewards, s.zoom)

@@ -1,6 +1,5 @@
 """Policy evaluation: from a batch of experience to Q^t at every action, for any kind of critic."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,12 +20,12 @@ from sb3_ampo.returns import lambda_returns, retrace_cuts
 from sb3_ampo.spaces.observations import take
 
 _LEVELLED_ROWS = 1024
-_ALL_NOISE = 0.5  # the mean product of signs of two normal variables that share half their variance
 
 
 class Targets(NamedTuple):
     values: th.Tensor
     td_errors: th.Tensor  # of Q, over one step
+    one_step_returns: th.Tensor
     returns: th.Tensor
 
 
@@ -46,7 +45,8 @@ class Backup:
         values, n_rows = values - caution * deviations, len(rewards)
         following = self.steps.following(values[:n_rows], values[n_rows:])
         returns = lambda_returns(rewards, self.discounts, following, q_taken, self.traces)
-        return Targets(values[:n_rows], rewards + self.discounts * following - q_taken, returns)
+        one_step = rewards + self.discounts * following
+        return Targets(values[:n_rows], one_step - q_taken, one_step, returns)
 
 
 @dataclass
@@ -60,6 +60,7 @@ class Batch:
     log_ratios: th.Tensor  # of π^t to the policy that acted
     values: th.Tensor
     td_errors: th.Tensor  # of Q, over one step
+    one_step_returns: th.Tensor
     returns: th.Tensor
     backup: Backup  # of all rows, also once some are left out
 
@@ -113,20 +114,6 @@ def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> flo
     actions = policy.critic.describe(batch.old, batch.choices)
     keys = th.cat([batch.features, actions / (actions.std(0, correction=0).amax() + 1e-12)], 1)
     return contradiction(keys, batch.td_errors, n_latest)
-
-
-@th.no_grad()
-def shrink_critic(critic: Critic, batch: Batch, n_latest: int, s: Settings) -> None:
-    """The coming fit's weight decay, as far as the rewards are noise, which the critic would otherwise learn by heart.
-
-    Then its errors on new steps follow their rewards. Only signs count, so that one rare reward does not pass for noise.
-    """
-    pair = th.stack([batch.backup.steps.rewards[:n_latest], batch.td_errors[:n_latest]])
-    agreement = (pair - pair.median(1, keepdim=True).values).sign().prod(0).mean().item()
-    noise = min(max(agreement / _ALL_NOISE, 0), 1) ** 4
-    kept = math.exp(-s.shrinkage * noise * s.learning_rate * s.replay_ratio * n_latest / s.batch_size)
-    for weight in critic.parameters() if kept < 1 else ():
-        weight.mul_(kept)
 
 
 def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bool, levelling: float = 0.0) -> float:

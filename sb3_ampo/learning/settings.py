@@ -43,6 +43,7 @@ class Settings:
     robustness: float
     caution: float
     shrinkage: float
+    wariness: float
     ratio_power: float
     averaging: float
     recency: float
@@ -84,7 +85,7 @@ TUNED = {
     # How far the default step moves the policy, as a KL divergence.
     "divergence": Tuned((0.025, 0.004), (0.12, 0.01), None, 1e3),
     # The most that a solved step adds to the score of an action with a typical advantage.
-    "reach": Tuned(2, 10, 1e18, 1e18),
+    "reach": Tuned((1.5, 0.2), 10, 1e18, 1e18),
     # The score network's learning rate, as a multiple of the critic's.
     "score_rate": Tuned((0.7, 0.1), (2.5, 1), None, 1e3),
     # The most by which a fit of few gradient steps multiplies that rate.
@@ -93,8 +94,8 @@ TUNED = {
     "entropy_floor": Tuned((0.5, 0.05), (0.7, 0.2), 0, 1),
     # Above this share of the largest entropy, a table's scores are slowly sharpened.
     "entropy_ceiling": Tuned((1, 0.12), 1, 1, 1),
-    # The most that one update gives up to hold the entropy floor.
-    "max_decay": Tuned(0.2, 0.5, 0, 1),
+    # The most that one update gives up to hold the entropy floor. Where Q is sharply peaked, a Gaussian narrows past it.
+    "max_decay": Tuned(0.2, (0.22, 0.1), 0, 1),
     # The probability that the bound on a table's gaps leaves to all but the best choice, in every state.
     "stray_share": Tuned((0.1, 0.002), 4e-4, 0, 1),
     # The share of the critic's sampled error that goes into the scores' target.
@@ -103,6 +104,8 @@ TUNED = {
     "caution": Tuned(0, 0.25, 0, 10),
     # The critic's weight decay where the rewards are all noise.
     "shrinkage": Tuned(0, 3, 0, 1e3),
+    # Where they are, the share of the divergence that is given up, and of the way to one-step targets that the critic's go.
+    "wariness": Tuned(0, 0.85, 0, 0.999),
     # Retrace's importance ratio is raised to this power, which lengthens the traces.
     "ratio_power": Tuned(1, (0, 0.15), 1, 1),
     # The share of the acting policy that outlasts 256 steps.

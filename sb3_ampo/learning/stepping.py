@@ -22,6 +22,9 @@ class Request(NamedTuple):
     amount: float  # η, or else the divergence that it is to be solved for
     is_divergence: bool
 
+    def times(self, share: float) -> "Request":
+        return self._replace(amount=share * self.amount)
+
 
 class Step(NamedTuple):
     size: float  # η

@@ -11,6 +11,7 @@ from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.envs import RecallCue
+from benchmarks.envs.work import Thermal
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
 from tests.support.envs import AGENTS, every_agent
 from tests.support.tasks import Corridor, PointMass
@@ -59,3 +60,9 @@ def test_clear_evidence_is_followed_within_a_few_short_fits(agent, task, n_steps
     for seed in SEEDS:
         model = agent("MlpPolicy", task(), gamma=0.4, n_steps=256, n_epochs=4, seed=seed).learn(n_steps)
         assert evaluate_policy(model, model.get_env(), 3)[0] >= 90
+
+
+def test_a_sharp_optimum_narrows_a_gaussian_past_its_floor():
+    """Held at the floor, the deviation would still be above 0.6."""
+    model = AMPO("MlpPolicy", Thermal(), seed=0).learn(16_384)
+    assert model.logger.name_to_value["train/std"] < 0.3
