@@ -14,7 +14,7 @@ _ALL_NOISE = 0.5  # the mean product of signs of two normal variables that share
 def reward_noise(critic: Critic, batch: Batch, n_latest: int) -> float:
     """From 0 to 1: how far the critic's errors on new steps follow their rewards.
 
-    Only signs count, so that one rare reward does not pass for noise. A blank critic's errors are the rewards, whatever those are.
+    Only signs count, so that one rare reward does not pass for noise. A blank critic's errors follow any rewards.
     """
     if critic.is_blank:
         return 0.0
