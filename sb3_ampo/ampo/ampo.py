@@ -35,7 +35,7 @@ from sb3_ampo.learning.normalization import Normalization
 from sb3_ampo.learning.randomness import make_generator
 from sb3_ampo.learning.recording import Recorder
 from sb3_ampo.learning.replay import Replay
-from sb3_ampo.learning.settings import TUNED, USUAL_ROLLOUT, Settings, check_settings, tuned_values, youth
+from sb3_ampo.learning.settings import FOR_STATE_TABLES, TUNED, USUAL_ROLLOUT, Settings, check_settings, tuned_values, youth
 from sb3_ampo.learning.stepping import Request
 from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.mirror_maps import MirrorMap
@@ -228,7 +228,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     @property
     def settings_in_force(self) -> dict[str, float]:
         """Every entry of ``settings`` as it stands now, the defaults among them."""
-        values = tuned_values(options.is_continuous(self), self.settings or {}, self.steps.n_learned)
+        given = (FOR_STATE_TABLES if self.policy.is_table else {}) | (self.settings or {})
+        values = tuned_values(options.is_continuous(self), given, self.steps.n_learned)
         return values if self.doubly_robust is None else values | {"robustness": float(self.doubly_robust)}
 
     def _estimate(self, rollout: Transitions) -> Estimates:

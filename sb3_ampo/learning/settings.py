@@ -129,6 +129,8 @@ TUNED = {
     # The half-lives of learning that a clone is credited with.
     "head_start": Tuned(0, 2, 0, 100),
 }
+# Each state of a Discrete observation is learned alone, so one that is first reached late still needs whole steps.
+FOR_STATE_TABLES = {"reach": 2}
 
 
 def check_settings(name: str, given: Any) -> dict[str, Any]:

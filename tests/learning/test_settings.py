@@ -79,3 +79,11 @@ def test_a_clone_goes_on_with_the_settings_of_an_older_run():
     model = build(AMPO, "CartPole-v1", settings={"entropy_floor": (0.9, 0.1), "head_start": 2})
     model.pretrain(np.zeros((8, 4)), np.zeros(8, int), n_steps=1)
     assert model.settings_in_force["entropy_floor"] == pytest.approx(0.3)
+
+
+def test_the_steps_of_a_table_of_states_do_not_tighten_unless_that_is_asked_for():
+    def reach(env, **settings):
+        return build(AMPO, env, settings={"half_life": 1} | settings).learn(64).settings_in_force["reach"]
+
+    assert reach("FrozenLake-v1") > 5 * reach("CartPole-v1")
+    assert reach("FrozenLake-v1", reach=0.5) == 0.5
