@@ -31,9 +31,19 @@ class Noise(gym.Env):
         return self.observe(), reward, self.t == self.length, False, {}
 
 
-def mean_squared_value(env, **settings):
+def values_on_new_states(env, **settings):
     model = AMPO("MlpPolicy", env, seed=0, settings=settings).learn(4096)
-    return model.policy.predict_values(th.randn(500, 20, generator=th.Generator().manual_seed(0))).square().mean().item()
+    states = th.randn(500, 20, generator=th.Generator().manual_seed(0))
+    return states, model.policy.predict_values(states).detach().ravel()
+
+
+def mean_squared_value(env, **settings):
+    return values_on_new_states(env, **settings)[1].square().mean().item()
+
+
+def test_rewards_that_can_be_predicted_are_learned_at_their_full_size():
+    states, values = values_on_new_states(Noise(noisy=False))
+    assert (values @ states[:, 0] / states[:, 0].square().sum()).item() == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize(("switch", "length", "share"), [("shrinkage", 1, 0.9), ("wariness", 50, 0.5)])

@@ -113,3 +113,31 @@ def test_a_policy_that_an_outside_loop_has_cloned_keeps_its_skill():
         (-model.policy.evaluate_actions(observations, actions)[1].mean()).backward()
         optimizer.step()
     assert min(evaluate_policy(model.learn(2048, reset_num_timesteps=False), env, 4)[0] for _ in range(2)) > 450
+
+
+class Counter(gym.Env):
+    """One step. Action 1 costs 10 in all states but one, where it pays 20."""
+
+    observation_space, action_space = spaces.Discrete(100), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(100))
+        return self.state, {}
+
+    def step(self, action):
+        return self.state, float(action) * (20 if self.state == 7 else -10), True, False, {}
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+def test_a_penalty_in_most_numbered_states_does_not_hide_the_one_that_pays(agent, tmp_path):
+    agent("MlpPolicy", Counter(), seed=0).learn(6000).save(tmp_path / "model")
+    model = agent.load(tmp_path / "model")
+    assert model.policy.is_table
+    assert list(np.flatnonzero(model.predict(np.arange(100), deterministic=True)[0])) == [7]
+
+
+def test_a_given_net_arch_replaces_the_table():
+    policy = AMPO("MlpPolicy", Counter(), policy_kwargs={"net_arch": [8]}).policy
+    assert not policy.is_table
+    assert policy.extract_features(th.tensor([3])).sum() == 1
