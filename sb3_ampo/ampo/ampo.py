@@ -81,7 +81,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     """The options under which the target is the paper's Q + ∇h(π)/η, on the latest rollout alone."""
 
     learning_rate: Any = Option(check_schedule, default=options.default_learning_rate, apply=forget_lr_schedule)
-    gae_lambda: Any = Option(share, default=options.usual("gae_lambda"))
+    gamma: Any = Option(share, default=options.default_gamma)
+    gae_lambda: Any = Option(share, default=options.default_gae_lambda)
     batch_size = Option[int](integer, default=options.default_batch_size)
     n_epochs = Option[int](integer, default=options.default_n_epochs)
     replay_ratio = Option[float](
@@ -106,7 +107,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         n_steps: int | None = None,
         batch_size: int | None = None,
         n_epochs: int | None = None,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         gae_lambda: float | None = None,
         *,
         replay_ratio: float | None = None,
@@ -152,7 +153,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             left = allow_for_noise(policy.critic, batch, n_latest, s)
             self._improve(batch, n_latest, s, request.times(left) if self.step_size is None else request)
         for keeper in (self.replay, self.steps):
-            keeper.forget(s.forgetting * contradiction**2)
+            keeper.forget(s.forgetting * contradiction**3)  # chance gives a little at every update, and that must not add up
         self.ranging.review(policy, rollout.rewards, s.zoom)
 
     def _improve(self, batch: Batch, n_latest: int, s: Settings, request: Request, anchor: Anchor = _unanchored) -> None:
@@ -311,6 +312,7 @@ class AMPO(NeuralMirrorDescent):
     :param learning_rate: the critic's; the score network's is a multiple of it
     :param n_steps: steps per env in a rollout
     :param n_epochs: rows that the score network fits for each env step
+    :param gamma: None starts at 0.99, and for a Box of floats rises up to 0.995 if long episodes terminate
     :param gae_lambda: the λ of the critic's Retrace targets
     :param replay_ratio: rows that the critic fits for each env step. Raise it where samples are dear
     :param curiosity: the first weight of the drive toward what is new, beside the advantages' 1. It fades, and 0 is off

@@ -32,6 +32,7 @@ class Settings:
     n_sampled_goal: int
     # The entries of its `settings` argument, which `TUNED` describes.
     half_life: float
+    foresight: float
     divergence: float
     reach: float
     score_rate: float
@@ -82,16 +83,18 @@ ARGUMENTS: dict[str, tuple[float, float]] = {
 TUNED = {
     # The steps in which a moving setting covers half of its remaining way.
     "half_life": Tuned(30_000, 50_000, None, 1e18),
+    # The most by which long episodes that terminate multiply the default discount's horizon.
+    "foresight": Tuned(1, 2, 1, 1e3),
     # How far the default step moves the policy, as a KL divergence.
     "divergence": Tuned((0.025, 0.004), (0.12, 0.01), None, 1e3),
     # The most that a solved step adds to the score of an action with a typical advantage.
     "reach": Tuned((1.5, 0.2), 10, 1e18, 1e18),
     # The score network's learning rate, as a multiple of the critic's.
-    "score_rate": Tuned((0.7, 0.1), (2.5, 1), None, 1e3),
+    "score_rate": Tuned((0.7, 0.1), (1.75, 0.6), None, 1e3),
     # The most by which a fit of few gradient steps multiplies that rate.
     "haste": Tuned(2, 2, 1, 1e3),
     # The least entropy, as a share of the largest; for a Gaussian, its least deviation.
-    "entropy_floor": Tuned((0.5, 0.05), (0.7, 0.2), 0, 1),
+    "entropy_floor": Tuned((0.5, 0.05), (0.6, 0.18), 0, 1),
     # Above this share of the largest entropy, a table's scores are slowly sharpened.
     "entropy_ceiling": Tuned((1, 0.12), 1, 1, 1),
     # The most that one update gives up to hold the entropy floor. Where Q is sharply peaked, a Gaussian narrows past it.

@@ -1,5 +1,8 @@
 """The options of AMPO and MDPO."""
 
+from itertools import cycle
+
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -145,3 +148,38 @@ def test_what_needs_bins_is_refused_on_a_gaussian_head():
         build(AMPO, env, action_weighting="uniform")
     with pytest.raises(ValueError, match="need bins"):
         model.predict(np.zeros(2), action_masks=np.ones(14))
+
+
+class Life(gym.Env):
+    observation_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, lengths, terminates=True, action_space=SPACES[1]):
+        self.lengths, self.terminates, self.action_space = cycle(lengths), terminates, action_space
+
+    def reset(self, *, seed=None, options=None):
+        self.left = next(self.lengths)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.zeros(1, np.float32), 1.0, self.terminates and not self.left, not (self.terminates or self.left), {}
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "gamma"),
+    [
+        (Life([150]), {}, 0.99),
+        (Life([250, 10]), {}, 0.992),
+        (Life([700]), {}, 0.995),
+        (Life([700], terminates=False), {}, 0.99),
+        (Life([700]), {"gamma": 0.99}, 0.99),
+        (Life([700]), {"settings": {"foresight": 1}}, 0.99),
+        (Life([700], action_space=SPACES[0]), {}, 0.99),
+    ],
+)
+def test_the_default_horizon_grows_with_the_longest_episode_that_terminated(env, options, gamma, tmp_path):
+    model = build_incurious(AMPO, env, n_steps=256, replay_ratio=1, **options)
+    assert model.gamma == 0.99
+    model.learn(1024).save(tmp_path / "model")
+    in_force = [model.gamma, model.rollout_buffer.gamma, settings_of(model).gamma, AMPO.load(tmp_path / "model").gamma]
+    assert in_force == pytest.approx([gamma] * 4)
