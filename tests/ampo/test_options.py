@@ -150,6 +150,15 @@ def test_what_needs_bins_is_refused_on_a_gaussian_head():
         model.predict(np.zeros(2), action_masks=np.ones(14))
 
 
+def test_a_high_replay_ratio_shortens_only_the_default_traces_that_are_not_cut():
+    def trace(space, **options):
+        return settings_of(build(AMPO, Cue(action_space=space), **options)).gae_lambda
+
+    table, box = SPACES
+    assert trace(box, replay_ratio=8) == trace(box) > trace(box, replay_ratio=256) > trace(box, replay_ratio=2048) > 0
+    assert trace(box, replay_ratio=256, gae_lambda=0.9) == 0.9 and trace(table, replay_ratio=256) == trace(table)
+
+
 class Life(gym.Env):
     observation_space = spaces.Box(-1, 1, (1,))
 
