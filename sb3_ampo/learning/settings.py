@@ -108,7 +108,7 @@ TUNED = {
     # The critic's weight decay where the rewards are all noise.
     "shrinkage": Tuned(0, 3, 0, 1e3),
     # Where they are, the share of the divergence that is given up, and of the way to one-step targets that the critic's go.
-    "wariness": Tuned(0, 0.85, 0, 0.999),
+    "wariness": Tuned(0, 0.92, 0, 0.999),
     # Retrace's importance ratio is raised to this power, which lengthens the traces.
     "ratio_power": Tuned(1, (0, 0.15), 1, 1),
     # The share of the acting policy that outlasts 256 steps.
