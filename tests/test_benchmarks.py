@@ -11,7 +11,7 @@ from benchmarks.scoring import runs
 from benchmarks.scoring.report import Board, baselines, score
 from benchmarks.scoring.runs import Result, read_results
 from benchmarks.scoring.tasks import HELD_OUT, TASKS, TUNING, find_task
-from benchmarks.scripts import ablation, scoreboard, tune
+from benchmarks.scripts import ablation, replay_ratio, scoreboard, tune
 from benchmarks.scripts.baselines import measure
 from sb3_ampo.experiments.agents import make_agent
 from sb3_ampo.experiments.envs import make_env
@@ -137,3 +137,16 @@ def test_a_price_is_the_change_from_the_defaults_on_the_same_seed(tmp_path):
     (tmp_path / "runs.csv").write_text("\n".join(lines))
     table = ablation.table(tmp_path / "runs.csv", [task], 5)
     assert "| zoom | -0.400" in table and "| Nothing but the seed | +0.100" in table
+
+
+@pytest.mark.parametrize(("name", "ratios"), [("Joints", [8, 256]), ("CartPole", [1.5, 48]), ("BlindCartPole", [4.5, 144])])
+def test_replay_ratios_are_multiples_of_the_tasks_own_default(name, ratios):
+    assert [agent.options["replay_ratio"] for agent in replay_ratio.scaled_agents(TASKS[name])] == ratios
+
+
+def test_replay_ratios_are_compared_with_the_scoreboards_own_run(tmp_path):
+    run_board(tmp_path / "scoreboard", "--first-seed", "100", "--tasks", "CartPole:64")
+    replay_ratio.main(["--out", str(tmp_path), "--jobs", "1", "--tasks", "CartPole:64"])
+    assert len((tmp_path / "scoreboard" / "runs.csv").read_text().splitlines()) == 1 + 1
+    header = (tmp_path / "replay_ratio" / "chosen.md").read_text().splitlines()[0]
+    assert header.replace("|", " ").split()[-3:] == ["ampo", "quarter", "eightfold"]

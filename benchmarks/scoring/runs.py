@@ -82,10 +82,13 @@ def run(agent: Agent, task: Task, seed: int, commit: str) -> Result | None:
     return figures and Result(agent.label, task.name, seed, task.steps, *(round(x, 4) for x in figures), commit)
 
 
+def options_on(agent: Agent, task: Task) -> dict[str, Any]:
+    memory = {"policy": "MlpLstmPolicy"} if task.memory else {}
+    return memory | {"device": "cpu", "env_kwargs": task.env_kwargs} | agent.options_for(task.env)
+
+
 def _train_and_evaluate(agent: Agent, task: Task, seed: int) -> tuple[float, float, float] | None:
-    options = {"device": "cpu", "env_kwargs": task.env_kwargs} | agent.options_for(task.env)
-    if task.memory:
-        options = {"policy": "MlpLstmPolicy"} | options
+    options = options_on(agent, task)
     env = make_env(task.env, options, seed)
     try:
         if (algorithm := _algorithm_for(agent.algorithm, task, env)) is None:
