@@ -57,7 +57,6 @@ MinAtar/SpaceInvaders-v1: &minatar
     reach: 1.5
     score_rate: 0.2
     entropy_floor: [0.8, 0.03]
-    entropy_ceiling: 1
     max_decay: 0.1
     stray_share: !!float 1e-5
 

@@ -31,7 +31,6 @@ OPTIONS = {
 NO_PART_OF_A_GAUSSIAN = ("baseline=False", "stray_share")
 SETTINGS = [
     "reach",
-    "entropy_ceiling",
     "stray_share",
     "recency",
     "forgetting",

@@ -38,7 +38,6 @@ class Settings:
     score_rate: float
     haste: float
     entropy_floor: float
-    entropy_ceiling: float
     max_decay: float
     stray_share: float
     robustness: float
@@ -95,8 +94,6 @@ TUNED = {
     "haste": Tuned(2, 2, 1, 1e3),
     # The least entropy, as a share of the largest; for a Gaussian, its least deviation.
     "entropy_floor": Tuned((0.5, 0.05), (0.6, 0.18), 0, 1),
-    # Above this share of the largest entropy, a table's scores are slowly sharpened.
-    "entropy_ceiling": Tuned((1, 0.12), 1, 1, 1),
     # The most that one update gives up to hold the entropy floor. Where Q is sharply peaked, a Gaussian narrows past it.
     "max_decay": Tuned(0.2, (0.22, 0.1), 0, 1),
     # The probability that the bound on a table's gaps leaves to all but the best choice, in every state.

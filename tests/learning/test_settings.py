@@ -30,7 +30,6 @@ BOX = spaces.Box(-1, 1, (1,))
 ACTING = {
     "reach": (1e-3, None, {}),
     "entropy_floor": (1, BOX, {"max_decay": 0.2}),
-    "entropy_ceiling": (0.1, None, {"max_decay": 0.2}),
     "max_decay": (0.2, None, {"entropy_floor": 1}),
     "stray_share": (0.99, None, {}),
     "robustness": (1, BOX, {}),

@@ -8,7 +8,7 @@ from scipy import special
 
 from sb3_ampo import AMPO
 from sb3_ampo.learning.heads import policy_at
-from sb3_ampo.learning.heads.exploration import bound_gaps, decay_scores, solve_decay
+from sb3_ampo.learning.heads.exploration import bound_gaps, solve_decay
 from tests.support.envs import Cue, build
 from tests.support.maps import BUILT_IN
 from tests.support.runs import settings_of
@@ -30,25 +30,17 @@ def test_the_solved_decay_holds_the_wanted_entropy_under_any_map(spec):
         probabilities = policy.mirror_map.project((1 - decay) * old.scores, legal)
         return special.entr(probabilities.numpy()).sum() / np.log(legal.sum(-1).numpy()).sum()
 
-    def solved(share, ceiling=1):
-        return solve_decay(old, lambda decay: (1 - decay) * old.scores, share, ceiling, 0.2)
+    def solved(share):
+        return solve_decay(old, lambda decay: (1 - decay) * old.scores, share, 0.2)
 
     assert solved(share_at(0.07)) == pytest.approx(0.07, abs=0.003)
     assert (solved(share_at(0) - 0.01), solved(share_at(0.2) + 0.01)) == (0, 0.2)
-    assert solved(0, ceiling=share_at(0) - 0.01) < 0 == solved(0, ceiling=share_at(0) + 0.01)
 
 
 def test_gaps_are_bounded_from_the_best_legal_score():
     _, old = table_of("entropy", th.zeros(1, 1, 4), th.tensor([[[True, True, True, False]]]))
     bounded = bound_gaps(old, th.tensor([[[3.0, 1.0, -20.0, 99.0]]]), 5)
     np.testing.assert_allclose(bounded.ravel(), [-3, -5, -8, 0], atol=1e-5)  # the legal scores' mean stays
-
-
-def test_sharpening_widens_the_gaps_and_leaves_the_best_legal_score():
-    _, old = table_of("entropy", th.zeros(1, 1, 4), th.tensor([[[True, True, True, False]]]))
-    scores = th.tensor([[[50.0, 48.0, 46.0, 99.0]]])
-    assert decay_scores(old, scores, -0.5)[0, 0, :3].tolist() == [50, 47, 44]
-    assert decay_scores(old, scores, 0.5)[0, 0, :3].tolist() == [25, 24, 23]
 
 
 @pytest.mark.parametrize(

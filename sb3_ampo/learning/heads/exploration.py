@@ -1,4 +1,4 @@
-"""Keeping a table's policy able to learn: limits on its entropy, and a bound on the gaps between its scores."""
+"""Keeping a table's policy able to learn: a floor under its entropy, and a bound on the gaps between its scores."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,14 +12,9 @@ from sb3_ampo.mirror_maps.base import centre
 if TYPE_CHECKING:
     from sb3_ampo.learning.heads.table import TableHead
 
-_SHARPENING = 0.01
 
-
-def solve_decay(old: "TableHead", targets: Callable[[float], th.Tensor], floor: float, ceiling: float, most: float) -> float:
-    """The least decay, up to ``most``, at which ``targets(decay)`` keep the entropy at the floor.
-
-    Above the ceiling it is slightly negative. Both are shares of the largest possible entropy.
-    """
+def solve_decay(old: "TableHead", targets: Callable[[float], th.Tensor], floor: float, most: float) -> float:
+    """The least decay, up to ``most``, at which ``targets(decay)`` keep the entropy at ``floor`` times the largest possible."""
     largest = old.entropy(old.uniform())
 
     @cache
@@ -27,15 +22,10 @@ def solve_decay(old: "TableHead", targets: Callable[[float], th.Tensor], floor: 
         return old.entropy(old.with_scores(targets(decay)).probabilities)
 
     if entropy(0.0) >= floor * largest:
-        return -min(_SHARPENING, most) if ceiling < 1 and entropy(0.0) > ceiling * largest else 0.0
+        return 0.0
     if not entropy(most) > floor * largest:
         return most
     return brentq(lambda decay: entropy(decay) - floor * largest, 0.0, most, xtol=2e-3)
-
-
-def decay_scores(old: "TableHead", scores: th.Tensor, decay: float) -> th.Tensor:
-    """Shrink the scores by a share. A negative one widens only their gaps, or their common level would grow without end."""
-    return (1 - decay) * scores if decay >= 0 else scores + decay * (_best(old, scores) - scores)
 
 
 def bound_gaps(old: "TableHead", targets: th.Tensor, widest: float) -> th.Tensor:

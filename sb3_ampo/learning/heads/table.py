@@ -9,7 +9,7 @@ import torch as th
 from sb3_ampo.common.distribution import log_probability
 from sb3_ampo.descent import score_target, step_for_divergence
 from sb3_ampo.learning.heads.base import MAX_IMPORTANCE_WEIGHT, Head, QEstimate
-from sb3_ampo.learning.heads.exploration import bound_gaps, decay_scores, solve_decay
+from sb3_ampo.learning.heads.exploration import bound_gaps, solve_decay
 from sb3_ampo.learning.settings import Settings
 from sb3_ampo.mirror_maps import Entropy, MirrorMap
 from sb3_ampo.mirror_maps.base import centre
@@ -109,11 +109,11 @@ class TableHead(Head):
 
         def decayed(head: TableHead, decay: float) -> th.Tensor:
             rows = slice(len(head.scores))
-            return score_target(decay_scores(head, dual[rows], decay), q.values[rows], step_size, s.ent_coef)
+            return score_target((1 - decay) * dual[rows], q.values[rows], step_size, s.ent_coef)
 
         few, decay = self.rows(slice(_DECAY_ROWS)), s.score_decay
         if decay is None:
-            decay = solve_decay(few, partial(decayed, few), s.entropy_floor, s.entropy_ceiling, s.max_decay)
+            decay = solve_decay(few, partial(decayed, few), s.entropy_floor, s.max_decay)
         targets = decayed(self, decay)
         if s.stray_share > 0:
             targets = bound_gaps(self, targets, self.widest_gap(s.stray_share))
