@@ -314,7 +314,7 @@ class AMPO(NeuralMirrorDescent):
     :param n_epochs: rows that the score network fits for each env step
     :param gamma: None starts at 0.99, and for a Box of floats rises up to 0.995 if long episodes terminate
     :param gae_lambda: the λ of the critic's Retrace targets
-    :param replay_ratio: rows that the critic fits for each env step. Raise it where samples are dear
+    :param replay_ratio: rows that the critic fits for each env step. Try more where samples are dear
     :param curiosity: the first weight of the drive toward what is new, beside the advantages' 1. It fades, and 0 is off
     :param mirror_map: ``"entropy"``, ``"l2"``, ``"tsallis:q"``, ``"hyperbolic:b"``, or a ``MirrorMap``
     :param step_size: η, as a number, ``"lin_x"``, ``"geometric:start,ratio"``, ``"divergence:x"`` or an SB3 schedule.
