@@ -55,7 +55,7 @@ TUNING = [
     _own("Portfolio", 50_000, 23.6, episodes=40),
     _own("Joints", 25_000, 0, episodes=30),
     _own("BlindCartPole", 25_000, 500, memory=True),
-    _own("BlindPendulum", 25_000, -0.61, episodes=20, memory=True),
+    _own("BlindPendulum", 25_000, -140, episodes=20, memory=True),
     Task("RepeatPrevious", "popgym-RepeatPreviousEasy-v0", 25_000, 1, episodes=20, memory=True),
 ]
 # Run these only to report. A setting that is chosen by its score here makes them tuning tasks.
