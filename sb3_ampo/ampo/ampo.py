@@ -148,7 +148,9 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         if moves:
             policy.update_statistics(experience.likely_observations(rollout))
         with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
-            batch = self._evaluate(experience.draw(rollout, options.rows_to_replay(self, n_latest)), s)  # π^t, Retrace
+            drawn = experience.draw(rollout, options.rows_to_replay(self, n_latest))
+            self._forget_stale_values(drawn, s)
+            batch = self._evaluate(drawn, s)  # π^t, Retrace
             contradiction = self._review(batch, rollout, s)
             left = allow_for_noise(policy.critic, batch, n_latest, s)
             self._improve(batch, n_latest, s, request.times(left) if self.step_size is None else request)
@@ -164,6 +166,17 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         new_scores = self._step(batch, q, step.size, n_latest, s, anchor) if step.size > 0 else batch.old.scores
         self.steps.review(self.logger, step, batch.old, new_scores)
         self._n_updates += s.n_epochs
+
+    def _forget_stale_values(self, drawn: Transitions, s: Settings) -> None:
+        """Start the critic and the settings anew once a huge reward has left the replay, or its echo would outlast the run."""
+        critic, largest = self.policy.critic, drawn.rewards.abs().max().item()
+        # A short replay may just lack a rare reward that is real.
+        may_forget = s.forgetting > 0 and s.learning_rate > 0 and self.replay.horizon >= s.half_life
+        if not (may_forget and critic.exceeds(largest, s.gamma)) or critic.is_blank:
+            return
+        if critic.exceeds(max(largest, self.replay.largest_reward(), self.replay.logs.largest_reward()), s.gamma):
+            critic.restart(self.policy.value_moments)
+            self.steps.forget(1)
 
     def _evaluate(self, steps: Transitions, s: Settings) -> Batch:
         return evaluate(self.policy, steps, steps.state_weights(self.state_weighting, s.gamma), s, self.rng)

@@ -59,6 +59,17 @@ class Critic(ScaledMlp, ABC):
     def normalised(self, returns: th.Tensor) -> th.Tensor:
         return (returns - self.offset[0]) / self.scale
 
+    def exceeds(self, largest_reward: float, gamma: float) -> bool:
+        """Whether the returns spread more widely than any that such rewards could add up to. Rewards of 0 prove nothing."""
+        return 0 < largest_reward < (1 - gamma) * self.scale.item()
+
+    @th.no_grad()
+    def restart(self, moments: th.Tensor) -> None:
+        """Go back to values of 0, and take the next unit from the next returns. The hidden layers stay."""
+        for tensor in (self.head.weight, self.head.bias, self.offset, moments):
+            tensor.zero_()
+        self.scale.fill_(1)
+
     def track(self, moments: th.Tensor, returns: th.Tensor) -> None:
         """Move ``moments`` toward the mean and the mean square of the returns, and the critic's unit with them."""
         first = not moments.any()  # no reward has been seen yet

@@ -61,6 +61,11 @@ class Ring:
         """Draw no longer from this oldest share of the rows."""
         self.horizon *= 1 - share
 
+    def largest_reward(self) -> float:
+        """In size, of the rows that are drawn from."""
+        slots = np.arange(self.n_slots - int(self.horizon), self.n_slots)
+        return self.columns["rewards"][self._places(slots)].abs().max().item() if len(slots) else 0.0
+
     def draw(self, latest: Transitions, n_rows: int, rng: np.random.Generator, recency: float = 0.0) -> Transitions:
         """``latest``, followed by about ``n_rows`` earlier steps."""
         if not (n_rows > 0 and self.horizon >= 1 and self._fits(latest)):

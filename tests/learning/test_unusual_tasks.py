@@ -103,6 +103,24 @@ def test_a_glitch_may_cost_time_but_not_the_run(where, size, n_steps):
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 8, seed=1), 8)[0] > 300
 
 
+@pytest.mark.parametrize(
+    ("usual", "replay_size", "settings", "restarts"),
+    [
+        (1, 2048, {"half_life": 1000}, True),
+        (1, 8192, {"half_life": 1000}, False),  # the reward is still in the replay
+        (1, 2048, {}, False),  # the replay is too short to show that it is gone
+        (0, 2048, {"half_life": 1000}, False),  # it is the only reward ever found
+        (1, 2048, {"half_life": 1000, "forgetting": 0}, False),
+    ],
+)
+def test_the_critic_starts_anew_only_when_a_huge_reward_is_gone(usual, replay_size, settings, restarts):
+    env = Bandit(lambda env, action: 1e6 if env.steps == 100 else usual)
+    model = AMPO("MlpPolicy", env, replay_size=replay_size, settings=settings, seed=0).learn(4096)
+    assert (model.policy.critic.scale.item() < 100) == (model.steps.n_learned < 2048) == restarts
+    if restarts:
+        assert model.policy.predict_values(th.zeros(1, 1)).item() == pytest.approx(usual, abs=0.05)
+
+
 def test_a_policy_that_an_outside_loop_has_cloned_keeps_its_skill():
     observations = th.randn(2048, 4, generator=th.Generator().manual_seed(0)) * th.tensor([0.5, 0.5, 0.05, 0.3])
     actions = (observations @ th.tensor([0.05, 0.3, 3, 1]) > 0).long()
