@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def solve_decay(old: "TableHead", targets: Callable[[float], th.Tensor], floor: float, most: float) -> float:
-    """The least decay, up to ``most``, at which ``targets(decay)`` keep the entropy at ``floor`` times the largest possible."""
+    """The least decay, up to ``most``, at which ``targets(decay)`` keep the entropy at ``floor`` times the largest."""
     largest = old.entropy(old.uniform())
 
     @cache
