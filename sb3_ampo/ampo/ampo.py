@@ -147,6 +147,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         rollout.log_probs[:] = acted_log_probs(policy, rollout)
         if moves:
             policy.update_statistics(experience.likely_observations(rollout))
+            s, request = self._resolve()  # the default learning rate follows them
         with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
             drawn = experience.draw(rollout, options.rows_to_replay(self, n_latest))
             self._forget_stale_values(drawn, s)

@@ -14,6 +14,7 @@ from sb3_ampo.mirror_maps import MirrorMap, make_mirror_map
 from sb3_ampo.mirror_maps.base import BuiltinMirrorMap
 from sb3_ampo.parsing import number
 from sb3_ampo.spaces import components
+from sb3_ampo.spaces.encoders import total_variance
 from sb3_ampo.spaces.observations import keyed_spaces
 
 MAX_REPLAY_RATIO = 65_536
@@ -23,7 +24,7 @@ _USUAL_GRADIENT_STEPS = 8
 _TABLE_RATE = 4  # a table can meet all of its targets at once, so its fit has no noise to average out
 _WITH_MEMORY = 1.5
 _LEAST_RATIO = 2.0  # so that some replay is always drawn
-_LARGE_OBSERVATION = 512
+_FEW_INPUTS, _LARGE_OBSERVATION = 8, 512
 _BYTES = 256 * 2**20  # that the default replay, and the rows of one update, may each take
 
 
@@ -53,12 +54,19 @@ def _usual_ratio(model: Any) -> float:
     if is_continuous(model):
         share = 1.0
     else:
-        share = _WITH_MEMORY if model.policy_class.recurrent else min(max(flatdim(model.observation_space) / 8, 0.5), 1.0)
+        share = (
+            _WITH_MEMORY
+            if model.policy_class.recurrent
+            else min(max(flatdim(model.observation_space) / _FEW_INPUTS, 0.5), 1.0)
+        )
     return max(share * _size_share(model) * usual("replay_ratio")(model), _LEAST_RATIO)
 
 
 def default_learning_rate(model: Any) -> float:
-    return usual("learning_rate")(model) * _size_share(model)
+    """Every input that varies carries the optimizer's noise into the hidden units, so the rate falls as they add up."""
+    variance = total_variance(model.policy.encoder) if hasattr(model, "policy") else 0.0
+    rate, slowest = usual("learning_rate")(model), min(ARGUMENTS["learning_rate"])
+    return min(rate * _size_share(model), max(rate / max(variance / _FEW_INPUTS, 1.0), slowest))
 
 
 def _effort(model: Any) -> float:

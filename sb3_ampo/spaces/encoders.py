@@ -238,3 +238,10 @@ def adapt_encoder(encoder: nn.Module, observations: Any) -> dict[str, Drift]:
         leaves = zip(encoder.names, encoder.encoders, strict=True)
         return {key: drift for key, leaf in leaves for drift in adapt_encoder(leaf, observations[key]).values()}
     return {"": encoder.adapt(observations)} if isinstance(encoder, StandardisingEncoder | GridEncoder) else {}
+
+
+def total_variance(encoder: nn.Module) -> float:
+    """Of the outputs that have running statistics. A standardised number adds up to 1, and a grid's cell up to ¼."""
+    standardised = [part.variance * part.gain**2 for part in encoder.modules() if isinstance(part, StandardisingEncoder)]
+    cells = [part.variance for part in encoder.modules() if isinstance(part, GridEncoder)]
+    return sum(variance.sum().item() for variance in standardised + cells)

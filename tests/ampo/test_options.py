@@ -192,3 +192,46 @@ def test_the_default_horizon_grows_with_the_longest_episode_that_terminated(env,
     model.learn(1024).save(tmp_path / "model")
     in_force = [model.gamma, model.rollout_buffer.gamma, settings_of(model).gamma, AMPO.load(tmp_path / "model").gamma]
     assert in_force == pytest.approx([gamma] * 4)
+
+
+class Noise(Life):
+    def __init__(self, observation_space, draw, action_space=SPACES[0]):
+        super().__init__([10], action_space=action_space)
+        self.observation_space, self.draw, self.rng = observation_space, draw, np.random.default_rng(0)
+
+    def reset(self, **kwargs):
+        return self.draw(self.rng), super().reset(**kwargs)[1]
+
+    def step(self, action):
+        return self.draw(self.rng), *super().step(action)[1:]
+
+
+def numbers(n_varying, unit=1.0, **kwargs):
+    """100 numbers, of which the others are constant."""
+    units = unit * (np.arange(100) < n_varying)
+    return Noise(spaces.Box(-np.inf, np.inf, (100,)), lambda rng: (units * rng.uniform(size=100)).astype("f"), **kwargs)
+
+
+def cells(share_lit):
+    return Noise(spaces.Box(0, 1, (4, 4, 4), bool), lambda rng: rng.random((4, 4, 4)) < share_lit)
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "rate"),
+    [
+        (numbers(8), {}, 2e-3),
+        (numbers(16), {}, 1e-3),
+        (numbers(32, unit=1e-3), {}, 5e-4),
+        (numbers(100), {}, 3e-4),
+        (numbers(100), {"learning_rate": 2e-3}, 2e-3),
+        (numbers(32, action_space=SPACES[1]), {}, 3e-4),
+        (cells(0.05), {}, 2e-3),
+        (cells(0.5), {}, 1e-3),  # 64 cells, with a variance of ¼ each
+    ],
+)
+def test_the_default_learning_rate_falls_with_the_inputs_that_vary(env, options, rate, tmp_path):
+    model = build_incurious(AMPO, env, n_steps=256, replay_ratio=1, **options)
+    model.learn(256).save(tmp_path / "model")
+    first_update = model.logger.name_to_value["train/learning_rate"]
+    in_force = [first_update, vars(model)["learning_rate"], AMPO.load(tmp_path / "model").learning_rate]
+    assert in_force == pytest.approx([rate] * 3, rel=0.02)
