@@ -170,10 +170,11 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
 
     def _forget_stale_values(self, drawn: Transitions, s: Settings) -> None:
         """Start the critic and the settings anew once a huge reward has left the replay, or its echo would outlast the run."""
-        critic, largest = self.policy.critic, drawn.rewards.abs().max().item()
         # A short replay may just lack a rare reward that is real.
-        may_forget = s.forgetting > 0 and s.learning_rate > 0 and self.replay.horizon >= s.half_life
-        if not (may_forget and critic.exceeds(largest, s.gamma)) or critic.is_blank:
+        if not (s.forgetting > 0 and s.learning_rate > 0 and self.replay.horizon >= s.half_life):
+            return
+        critic, largest = self.policy.critic, drawn.rewards.abs().max().item()
+        if not critic.exceeds(largest, s.gamma) or critic.is_blank:  # the drawn rows nearly always spare the scan of all
             return
         if critic.exceeds(max(largest, self.replay.largest_reward(), self.replay.logs.largest_reward()), s.gamma):
             critic.restart(self.policy.value_moments)

@@ -53,12 +53,10 @@ def _usual_ratio(model: Any) -> float:
     """A dueling critic of very few inputs has less to learn, unless its fit alone must also teach an LSTM."""
     if is_continuous(model):
         share = 1.0
+    elif model.policy_class.recurrent:
+        share = _WITH_MEMORY
     else:
-        share = (
-            _WITH_MEMORY
-            if model.policy_class.recurrent
-            else min(max(flatdim(model.observation_space) / _FEW_INPUTS, 0.5), 1.0)
-        )
+        share = min(max(flatdim(model.observation_space) / _FEW_INPUTS, 0.5), 1.0)
     return max(share * _size_share(model) * usual("replay_ratio")(model), _LEAST_RATIO)
 
 
