@@ -21,6 +21,7 @@ from sb3_ampo.ampo.noise import allow_for_noise
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ampo.ampo.ranging import Ranging
 from sb3_ampo.ampo.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
+from sb3_ampo.ampo.twin import Twin
 from sb3_ampo.common.agent import MirrorDescentAlgorithm, forget_lr_schedule
 from sb3_ampo.common.buffers import MirrorRolloutBuffer
 from sb3_ampo.common.options import Option, check_schedule, share
@@ -35,7 +36,7 @@ from sb3_ampo.learning.normalization import Normalization
 from sb3_ampo.learning.randomness import make_generator
 from sb3_ampo.learning.recording import Recorder
 from sb3_ampo.learning.replay import Replay
-from sb3_ampo.learning.settings import FOR_STATE_TABLES, TUNED, USUAL_ROLLOUT, Settings, check_settings, tuned_values, youth
+from sb3_ampo.learning.settings import TUNED, USUAL_ROLLOUT, Settings, check_settings, youth
 from sb3_ampo.learning.stepping import Request
 from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.mirror_maps import MirrorMap
@@ -44,7 +45,7 @@ from sb3_ampo.schedules import ScheduleLike
 from sb3_ampo.spaces.components import Bins
 
 Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
-_DEPARTURES = ("stray_share", "robustness", "caution", "wariness", "ratio_power", "averaging", "haste", "zoom")
+_DEPARTURES = ("stray_share", "robustness", "caution", "wariness", "ratio_power", "averaging", "haste", "zoom", "pessimism")
 _HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "stray_share")
 
 
@@ -178,10 +179,11 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             return
         if critic.exceeds(max(largest, self.replay.largest_reward(), self.replay.logs.largest_reward()), s.gamma):
             critic.restart(self.policy.value_moments)
+            self.twin.restart()
             self.steps.forget(1)
 
     def _evaluate(self, steps: Transitions, s: Settings) -> Batch:
-        return evaluate(self.policy, steps, steps.state_weights(self.state_weighting, s.gamma), s, self.rng)
+        return evaluate(self.policy, steps, steps.state_weights(self.state_weighting, s.gamma), s, self.rng, self.twin.critic)
 
     def _review(self, batch: Batch, rollout: Transitions, s: Settings) -> float:
         """Read what the rollout says of the critic before that is fitted to it, and give how far it contradicts the replay."""
@@ -244,14 +246,14 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     @property
     def settings_in_force(self) -> dict[str, float]:
         """Every entry of ``settings`` as it stands now, the defaults among them."""
-        given = (FOR_STATE_TABLES if self.policy.is_table else {}) | (self.settings or {})
-        values = tuned_values(options.is_continuous(self), given, self.steps.n_learned)
-        return values if self.doubly_robust is None else values | {"robustness": float(self.doubly_robust)}
+        return options.settings_in_force(self)
 
     def _estimate(self, rollout: Transitions) -> Estimates:
         rollout.log_probs[:] = acted_log_probs(self.policy, rollout)
         weights = rollout.state_weights(self.state_weighting, self.gamma)
-        return evaluate(self.policy, rollout, weights, self._resolve()[0], make_generator(0)).estimates(rollout)
+        return evaluate(self.policy, rollout, weights, self._resolve()[0], make_generator(0), self.twin.critic).estimates(
+            rollout
+        )
 
     def _fitter(self, n_rows: float, rate: float, s: Settings, run_length: int = 1) -> Fitter:
         update_learning_rate(self.policy.optimizer, rate)
@@ -261,9 +263,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         """Fit the critic, and give as many of the rows as the fit of the scores will see, with their features renewed."""
         policy = self.policy
         fitter = self._fitter(s.replay_ratio * n_latest, s.learning_rate, s, policy.run_length)
-        self.logger.record(
-            "train/value_loss", fit_critic(policy, batch, fitter, hold_policy, s.levelling * (s.learning_rate > 0))
-        )
+        self.twin.fit(policy, batch, fitter, s)
+        self.logger.record("train/value_loss", fit_critic(policy, batch, fitter, hold_policy, s))
         self.logger.record("train/learning_rate", s.learning_rate)
         batch = batch.thinned(n_latest, s.n_epochs * n_latest, self.rng, policy.run_length)
         return (
@@ -301,10 +302,20 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _setup_model(self) -> None:
         super()._setup_model()
         self.averaging, self.drive = Averaging(self.policy.score_net), Curiosity(self.policy)
-        self.ranging = Ranging()
+        self.ranging, self.twin = Ranging(), Twin(self.policy)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "steps", "averaging", "ranging", "drive", "drive.optimizer"], []
+        return [
+            "policy",
+            "policy.optimizer",
+            "steps",
+            "averaging",
+            "ranging",
+            "drive",
+            "drive.optimizer",
+            "twin",
+            "twin.optimizer",
+        ], []
 
     def _check_options(self) -> None:
         options.check_together(self)

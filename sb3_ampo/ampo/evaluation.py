@@ -1,5 +1,7 @@
 """Policy evaluation: from a batch of experience to Q^t at every action, for any kind of critic."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -40,8 +42,23 @@ class Backup:
     traces: th.Tensor
 
     @th.no_grad()
-    def run(self, critic: Critic, inputs: th.Tensor, rewards: th.Tensor, caution: float, rng: np.random.Generator) -> Targets:
+    def run(
+        self,
+        critic: Critic,
+        inputs: th.Tensor,
+        rewards: th.Tensor,
+        caution: float,
+        rng: np.random.Generator,
+        twin: Critic | None = None,
+        pessimism: float = 0.0,
+    ) -> Targets:
+        """:param pessimism: the share of the way that V goes down to the twin's, where that is lower"""
+        second = None
+        if twin is not None and pessimism and not twin.is_blank:  # at the same draws, or their noise would count as doubt
+            second = twin.backup_values(inputs, self.policy, self.steps.choices[:1], deepcopy(rng)).values
         values, q_taken, deviations = critic.backup_values(inputs, self.policy, self.steps.choices, rng)
+        if second is not None:
+            values = values.lerp(values.minimum(second), pessimism)
         values, n_rows = values - caution * deviations, len(rewards)
         following = self.steps.following(values[:n_rows], values[n_rows:])
         returns = lambda_returns(rewards, self.discounts, following, q_taken, self.traces)
@@ -90,7 +107,14 @@ def acted_log_probs(policy: AMPOPolicy, rollout: Transitions) -> th.Tensor:
 
 
 @th.no_grad()
-def evaluate(policy: AMPOPolicy, steps: Transitions, state_weights: th.Tensor, s: Settings, rng: np.random.Generator) -> Batch:
+def evaluate(
+    policy: AMPOPolicy,
+    steps: Transitions,
+    state_weights: th.Tensor,
+    s: Settings,
+    rng: np.random.Generator,
+    twin: Critic | None = None,
+) -> Batch:
     """π^t on every state, and the Retrace(λ) estimate of Q^t at every taken action."""
     steps, n_rows = in_sequence(steps), len(steps)
     observations = (steps.observations, steps.final_observations)
@@ -104,7 +128,7 @@ def evaluate(policy: AMPOPolicy, steps: Transitions, state_weights: th.Tensor, s
     log_ratios = old.log_prob(steps.choices) - steps.log_probs
     traces = s.gae_lambda * retrace_cuts(log_ratios, s.ratio_power) * steps.continues
     backup = Backup(steps, features, everywhere, s.gamma * ~steps.terminated, traces)
-    targets = backup.run(policy.critic, policy.critic_inputs(features), steps.rewards, s.caution, rng)
+    targets = backup.run(policy.critic, policy.critic_inputs(features), steps.rewards, s.caution, rng, twin, s.pessimism)
     return Batch(steps.observations, features[:n_rows], steps.choices, old, log_ratios, *targets, backup)
 
 
@@ -116,11 +140,10 @@ def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> flo
     return contradiction(keys, batch.td_errors, n_latest)
 
 
-def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bool, levelling: float = 0.0) -> float:
+def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bool, s: Settings) -> float:
     """Regress Q(s, a) on the returns, and give the mean squared error in the reward's unit.
 
     :param hold_policy: whether features that the scores read too must stay as they are
-    :param levelling: the share of the mean error that is taken out first
     """
     critic = policy.critic
     critic.track(policy.value_moments, batch.returns)
@@ -131,13 +154,11 @@ def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bo
     def loss(features: th.Tensor, actions: th.Tensor, roots: th.Tensor, targets: th.Tensor) -> th.Tensor:
         return (roots * critic.normalised_q(policy.critic_inputs(features), actions) - targets).square().mean()
 
-    if levelling and not critic.is_blank:
-        _level(policy, batch, actions, levelling)
+    level(critic, lambda rows: policy.critic_inputs(batch.features[rows]), actions, batch, s)
     fixed, columns = policy.features_are_fixed or (hold_policy and policy.scores_follow_critic), (actions, roots, targets)
-    with policy.in_training():
+    with policy.in_training(), critic.dropping(s.dropout, fitter.rng):
         if fixed and policy.mlp_extractor is None:
-            inputs, readout = critic.inputs_and_readout(batch.features, actions)
-            mean_loss = fitter.regress(critic, readout_error, inputs, roots[:, None] * readout, targets)
+            mean_loss = regress_critic(critic, batch.features, actions, batch, fitter)
         elif fixed:
             mean_loss = fitter.fit(loss, batch.features, *columns)
         else:
@@ -145,15 +166,21 @@ def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bo
     return mean_loss * critic.scale.item() ** 2
 
 
+def regress_critic(critic: Critic, inputs: th.Tensor, actions: th.Tensor, batch: Batch, fitter: Fitter) -> float:
+    """The fit to the returns, where the inputs stay as they are."""
+    roots, (inputs, readout) = batch.backup.steps.weights.sqrt(), critic.inputs_and_readout(inputs, actions)
+    return fitter.regress(critic, readout_error, inputs, roots[:, None] * readout, roots * critic.normalised(batch.returns))
+
+
 @th.no_grad()
-def _level(policy: AMPOPolicy, batch: Batch, actions: th.Tensor, share: float) -> None:
+def level(critic: Critic, inputs_of: Callable[[slice], th.Tensor], actions: th.Tensor, batch: Batch, s: Settings) -> None:
     """While all values rise or fall together, gradient steps that chase them would blur the far smaller advantages."""
-    critic, rows = policy.critic, slice(None, None, -(-len(batch) // _LEVELLED_ROWS))
-    errors = critic.normalised(batch.returns[rows]) - critic.normalised_q(
-        policy.critic_inputs(batch.features[rows]), actions[rows]
-    )
+    if not (s.levelling and s.learning_rate > 0) or critic.is_blank:
+        return
+    rows = slice(None, None, -(-len(batch) // _LEVELLED_ROWS))
+    errors = critic.normalised(batch.returns[rows]) - critic.normalised_q(inputs_of(rows), actions[rows])
     weights = batch.backup.steps.weights[rows]
-    critic.head.bias[0] += share * (weights @ errors) / weights.sum()
+    critic.head.bias[0] += s.levelling * (weights @ errors) / weights.sum()
 
 
 @th.no_grad()

@@ -9,7 +9,7 @@ from gymnasium.spaces import flatdim
 from sb3_ampo.common.buffers import MIN_STEPS_PER_ENV, bytes_per_step, check_memory
 from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING, uniform_share
 from sb3_ampo.learning.replay import STRETCH
-from sb3_ampo.learning.settings import ARGUMENTS, Settings
+from sb3_ampo.learning.settings import ARGUMENTS, FOR_STATE_TABLES, Settings, for_spare_compute, tuned_values
 from sb3_ampo.mirror_maps import MirrorMap, make_mirror_map
 from sb3_ampo.mirror_maps.base import BuiltinMirrorMap
 from sb3_ampo.parsing import number
@@ -61,10 +61,13 @@ def _usual_ratio(model: Any) -> float:
 
 
 def default_learning_rate(model: Any) -> float:
-    """Every input that varies carries the optimizer's noise into the hidden units, so the rate falls as they add up."""
+    """Every input that varies carries the optimizer's noise into the hidden units, so the rate falls as they add up.
+
+    The noise of gradient steps adds up too, so it also falls with the number that a high ``replay_ratio`` takes.
+    """
     variance = total_variance(model.policy.encoder) if hasattr(model, "policy") else 0.0
     rate, slowest = usual("learning_rate")(model), min(ARGUMENTS["learning_rate"])
-    return min(rate * _size_share(model), max(rate / max(variance / _FEW_INPUTS, 1.0), slowest))
+    return min(rate * _size_share(model), max(rate / max(variance / _FEW_INPUTS, 1.0) / _effort(model) ** 2, slowest))
 
 
 def _effort(model: Any) -> float:
@@ -84,7 +87,9 @@ def default_replay_ratio(model: Any) -> float:
 
 
 def default_n_epochs(model: Any) -> int:
-    return math.ceil(usual("n_epochs")(model) * _effort(model) ** 2 / math.sqrt(max(_length(model), 1.0)) - 1e-9)
+    """The scores fit half of the rows that a high ``replay_ratio`` adds, or they would lag behind the better critic."""
+    n_epochs = usual("n_epochs")(model) + _usual_ratio(model) * (_effort(model) ** 3 - 1) / 2
+    return math.ceil(n_epochs / math.sqrt(max(_length(model), 1.0)) - 1e-9)
 
 
 def default_batch_size(model: Any) -> int:
@@ -112,6 +117,13 @@ def default_curiosity(model: Any) -> float:
 
 def default_replay_size(model: Any) -> int:
     return min(usual("replay_size")(model), _BYTES // _stored_bytes(model))
+
+
+def settings_in_force(model: Any) -> dict[str, float]:
+    continuous = is_continuous(model)
+    given = for_spare_compute(continuous, _effort(model)) | (FOR_STATE_TABLES if model.policy.is_table else {})
+    values = tuned_values(continuous, given | (model.settings or {}), model.steps.n_learned)
+    return values if model.doubly_robust is None else values | {"robustness": float(model.doubly_robust)}
 
 
 def score_learning_rate(s: Settings, n_latest: int, is_table: bool) -> float:

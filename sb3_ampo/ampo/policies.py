@@ -178,7 +178,7 @@ class AMPOPolicy(ProjectionPolicy):
         if self.ortho_init:
             before = (self.features_extractor, self.own_score_extractor, self.mlp_extractor)
             for module in filter(None, (*before, self.score_net.hidden, self.critic.hidden)):
-                module.apply(_initialise)
+                module.apply(initialise)
         settings = self.optimizer_kwargs
         if self.optimizer_class in (th.optim.Adam, th.optim.AdamW) and "foreach" not in settings:
             settings = {"fused": True} | settings
@@ -351,7 +351,7 @@ class MultiInputPolicy(AMPOPolicy):
 MlpPolicy = AMPOPolicy
 
 
-def _initialise(module: nn.Module) -> None:
+def initialise(module: nn.Module) -> None:
     """SB3's orthogonal weights, but random biases: with zero ones, every ReLU is dead on an all-zero observation."""
     if isinstance(module, nn.Linear | nn.Conv2d):
         nn.init.orthogonal_(module.weight, math.sqrt(2))

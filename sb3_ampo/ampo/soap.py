@@ -24,7 +24,7 @@ class Soap(th.optim.Optimizer):
     :param gain: Adam's moves add up over correlated inputs and rotated ones do not, so those are this many times as long
     """
 
-    _prepared: "list[_FlatStep] | None" = None
+    _prepared: "tuple[list[_FlatStep], ...]" = ()  # for the latest sets of weights, since the two fits take turns
 
     def __init__(
         self,
@@ -54,13 +54,14 @@ class Soap(th.optim.Optimizer):
         It holds for as long as the same weights have gradients, and the state is not loaded anew.
         """
         active = [(group, weight) for group in self.param_groups for weight in group["params"] if weight.grad is not None]
-        if self._prepared is None or not self._serves(self._prepared, active):
+        steps = next((steps for steps in self._prepared if self._serves(steps, active)), None)
+        if steps is None:
             alike = defaultdict(list)
             for group, weight in active:
                 state = self._state_of(weight, group["max_side"])
                 alike[id(group), weight.dtype, weight.device, int(state["step"])].append((group, weight))
-            self._prepared = [_FlatStep(pairs[0][0], [weight for _, weight in pairs], self.state) for pairs in alike.values()]
-        steps = self._prepared
+            steps = [_FlatStep(pairs[0][0], [weight for _, weight in pairs], self.state) for pairs in alike.values()]
+            self._prepared = (steps, *self._prepared[:1])
 
         def step() -> None:
             for flat_step in steps:

@@ -17,7 +17,7 @@ _Pass = tuple[th.Tensor, Callable[[th.Tensor], Any]]
 _Layer = Callable[[th.Tensor], _Pass]
 
 
-def _linear(layer: Any, is_first: bool = False) -> _Layer:
+def _linear(layer: Any, is_first: bool) -> _Layer:
     weight, transposed, bias = layer.weight, layer.weight.detach().T, layer.bias
 
     def forward(inputs: th.Tensor) -> _Pass:
@@ -60,14 +60,22 @@ def _tanh(inputs: th.Tensor) -> _Pass:
     return outputs, lambda gradient: th.ops.aten.tanh_backward.default(gradient, outputs)
 
 
-_WEIGHTED: dict[type, Callable[[Any], _Layer]] = {nn.Linear: _linear, nn.LayerNorm: _layer_norm}
+def _dropout(draw: Callable[[th.Tensor], th.Tensor]) -> _Layer:
+    def forward(inputs: th.Tensor) -> _Pass:
+        factors = draw(inputs)
+        return inputs.mul_(factors), lambda gradient: gradient.mul_(factors)
+
+    return forward
+
+
+_WEIGHTED = (nn.Linear, nn.LayerNorm)
 _ACTIVATIONS: dict[type, _Layer] = {nn.ReLU: _relu, nn.Tanh: _tanh}
 
 
 def can_backprop(network: ScaledMlp) -> bool:
     """Whether ``Backprop`` does to this network all that autograd would."""
     layers: list[Any] = [*network.hidden, network.head]
-    if type(layers[0]) is not nn.Linear or not all(type(layer) in _WEIGHTED | _ACTIVATIONS for layer in layers):
+    if type(layers[0]) is not nn.Linear or not all(type(layer) in (*_WEIGHTED, *_ACTIVATIONS) for layer in layers):
         return False
     # A weight and a bias for each layer: none is missing, frozen or tied to another.
     n_trained = sum(weight.requires_grad for weight in network.parameters())
@@ -81,9 +89,14 @@ class Backprop:
     def __init__(self, network: ScaledMlp) -> None:
         for weight in network.parameters():
             weight.grad = th.zeros_like(weight)
-        first, *rest = *network.hidden, network.head
-        self.layers = [_linear(first, is_first=True)]
-        self.layers += [_ACTIVATIONS.get(type(layer)) or _WEIGHTED[type(layer)](layer) for layer in rest]
+        self.layers: list[_Layer] = []
+        for layer in (*network.hidden, network.head):
+            if type(layer) is not nn.Linear:
+                self.layers.append(_ACTIVATIONS.get(type(layer)) or _layer_norm(layer))
+                continue
+            self.layers.append(_linear(layer, is_first=not self.layers))
+            if network.dropout is not None and layer is not network.head:
+                self.layers.append(_dropout(network.dropout))
 
     def __call__(self, error: Error, inputs: th.Tensor, *columns: th.Tensor) -> th.Tensor:
         """The loss that ``error`` gives for the network's outputs."""

@@ -1,6 +1,8 @@
 """The perceptron behind both the scores and the critic."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,6 +27,7 @@ class ScaledMlp(nn.Module):
 
     scale: th.Tensor
     offset: th.Tensor
+    dropout: Callable[[th.Tensor], th.Tensor] | None = None  # gives the factors for a hidden linear layer's outputs
 
     def __init__(
         self, n_inputs: int, n_outputs: int, widths: list[int], activation: type[nn.Module], layer_norm: bool
@@ -41,7 +44,22 @@ class ScaledMlp(nn.Module):
         self.register_buffer("offset", th.zeros(n_outputs))
 
     def forward(self, features: th.Tensor) -> th.Tensor:
-        return self.head(self.hidden(features))
+        if self.dropout is None:
+            return self.head(self.hidden(features))
+        for layer in self.hidden:
+            features = layer(features)
+            if isinstance(layer, nn.Linear):
+                features = features * self.dropout(features)
+        return self.head(features)
+
+    @contextmanager
+    def dropping(self, share: float, rng: np.random.Generator) -> Iterator[None]:
+        """Inside, this share of the hidden units is dropped in each row, ahead of any normalisation (Hiraoka et al., 2022)."""
+        self.dropout = partial(_dropout_factors, share, rng) if share else None
+        try:
+            yield
+        finally:
+            self.dropout = None
 
     def outputs(self, features: th.Tensor) -> th.Tensor:
         return self(features) * self.scale + self.offset
@@ -89,6 +107,12 @@ def absorb(weight: th.Tensor, bias: th.Tensor, drift: Drift) -> None:
     columns = weight[:, : len(drift.ratio)]
     bias += columns @ drift.shift
     columns *= drift.ratio
+
+
+def _dropout_factors(share: float, rng: np.random.Generator, like: th.Tensor) -> th.Tensor:
+    """A Poisson number of hits leaves each entry an independent chance, and takes far fewer draws than one for each."""
+    hits = rng.integers(like.numel(), size=rng.poisson(-like.numel() * math.log1p(-share)))
+    return like.new_full(like.shape, 1 / (1 - share)).put_(th.as_tensor(hits, device=like.device), like.new_zeros(len(hits)))
 
 
 def _view(tensor: th.Tensor) -> np.ndarray:

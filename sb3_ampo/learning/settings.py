@@ -43,6 +43,8 @@ class Settings:
     robustness: float
     caution: float
     shrinkage: float
+    dropout: float
+    pessimism: float
     wariness: float
     ratio_power: float
     averaging: float
@@ -106,6 +108,10 @@ TUNED = {
     "shrinkage": Tuned(0, 3, 0, 1e3),
     # Where they are, the share of the divergence that is given up, and of the way to one-step targets that the critic's go.
     "wariness": Tuned(0, 0.92, 0, 0.999),
+    # The share of the critic's hidden units that its fit drops. It rises with `replay_ratio`, against learning rows by heart.
+    "dropout": Tuned(0, 0, 0, 0.9),
+    # The share of the way that V goes down to a second critic's, where that is lower. It rises with `replay_ratio` too.
+    "pessimism": Tuned(0, 0, 0, 1),
     # Retrace's importance ratio is raised to this power, which lengthens the traces.
     "ratio_power": Tuned(1, (0, 0.15), 1, 1),
     # The share of the acting policy that outlasts 256 steps.
@@ -131,6 +137,20 @@ TUNED = {
 }
 # Each state of a Discrete observation is learned alone, so one that is first reached late still needs whole steps.
 FOR_STATE_TABLES = {"reach": 2}
+_MOST_DROPOUT, _MOST_FURTHER = 0.04, 4
+
+
+def for_spare_compute(continuous: bool, effort: float) -> dict[str, Any]:
+    """The defaults that a ``replay_ratio`` of effort³ times the usual one changes. A closer critic can bear longer steps."""
+    spare = 1 - 1 / effort
+    if not (continuous and spare):
+        return {}
+    usual: Any = TUNED["divergence"].continuous
+    return {
+        "dropout": _MOST_DROPOUT * spare,
+        "pessimism": 1 - effort**-2,
+        "divergence": [end * (1 + _MOST_FURTHER * spare) for end in usual],
+    }
 
 
 def check_settings(name: str, given: Any) -> dict[str, Any]:

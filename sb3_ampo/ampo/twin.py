@@ -1,0 +1,51 @@
+"""A second critic. The policy seeks out actions that the first overrates, and backups would pile those errors up."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import torch as th
+from stable_baselines3.common.utils import update_learning_rate
+from torch import nn
+
+from sb3_ampo.ampo.evaluation import Batch, level, regress_critic
+from sb3_ampo.ampo.policies import AMPOPolicy, initialise
+from sb3_ampo.ampo.soap import Soap
+from sb3_ampo.learning.fitting import Fitter
+from sb3_ampo.learning.settings import Settings
+
+_SHARE_OF_ROWS = 0.5
+
+
+class Twin(nn.Module):
+    """It learns the same returns from other first weights, so the two agree on the data and differ away from it."""
+
+    value_moments: th.Tensor
+
+    def __init__(self, policy: AMPOPolicy) -> None:
+        super().__init__()
+        self.critic = deepcopy(policy.critic).cpu().requires_grad_()
+        self.critic.hidden.apply(initialise)
+        self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
+        self.to(policy.device)
+        self.optimizer = Soap(self.parameters(), 0.0)
+
+    def restart(self) -> None:
+        self.critic.restart(self.value_moments)
+
+    def fit(self, policy: AMPOPolicy, batch: Batch, fitter: Fitter, s: Settings) -> None:
+        """On the inputs of the policy's critic as they stand. It trains no extractor."""
+        critic = self.critic
+        if not s.pessimism:
+            if not critic.is_blank:  # its values would be stale if it were switched on again
+                self.restart()
+            return
+        with th.no_grad():
+            inputs = policy.critic_inputs(batch.features)
+        critic.track(self.value_moments, batch.returns)
+        critic.follow(batch.old)
+        actions = critic.describe(batch.old, batch.choices)
+        level(critic, lambda rows: inputs[rows], actions, batch, s)
+        update_learning_rate(self.optimizer, s.learning_rate)
+        fitter = replace(fitter, optimizer=self.optimizer, n_samples=max(round(_SHARE_OF_ROWS * fitter.n_samples), 1))
+        with critic.dropping(s.dropout, fitter.rng):
+            regress_critic(critic, inputs, actions, batch, fitter)
