@@ -159,6 +159,21 @@ def test_a_high_replay_ratio_shortens_only_the_default_traces_that_are_not_cut()
     assert trace(box, replay_ratio=256, gae_lambda=0.9) == 0.9 and trace(table, replay_ratio=256) == trace(table)
 
 
+def test_other_defaults_follow_a_high_replay_ratio_without_a_jump():
+    def numbers(space, multiple, **options):
+        ratio = multiple * build(AMPO, Cue(action_space=space), n_steps=None).replay_ratio
+        s = settings_of(build(AMPO, Cue(action_space=space), n_steps=None, replay_ratio=ratio, **options))
+        return np.array([s.n_epochs, s.divergence, s.dropout, s.pessimism, s.learning_rate])
+
+    table, box = SPACES
+    assert (numbers(box, 0.25) == numbers(box, 1)).all() and not numbers(box, 1)[2:4].any()
+    assert numbers(box, 1.001)[1:] == pytest.approx(numbers(box, 1)[1:], abs=1e-3)
+    assert numbers(box, 8) == pytest.approx([120, 0.36, 0.02, 0.75, 3e-4])
+    assert numbers(table, 8)[1:] == pytest.approx(numbers(table, 1)[1:] * [1, 1, 1, 1 / 4])
+    given = {"n_epochs": 3, "learning_rate": 0.01, "settings": {"divergence": 0.05, "dropout": 0, "pessimism": 0.1}}
+    assert numbers(box, 8, **given) == pytest.approx([3, 0.05, 0, 0.1, 0.01])
+
+
 class Life(gym.Env):
     observation_space = spaces.Box(-1, 1, (1,))
 

@@ -1,5 +1,6 @@
 """The fit without autograd, against the fit with it."""
 
+import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
@@ -37,12 +38,26 @@ def test_the_gradients_are_those_of_autograd(error, widths, activation, layer_no
     th.testing.assert_close([found, *(weight.grad for weight in network.parameters())], [expected, *gradients])
 
 
+@pytest.mark.parametrize("share", [0.02, 0.6])
+def test_dropout_is_independent_keeps_the_mean_and_ends_with_the_fit(share):
+    network = ScaledMlp(1, 1, [2], nn.ReLU, layer_norm=False)
+    for layer in (network.first_layer, network.head):
+        nn.init.ones_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    with network.dropping(share, np.random.default_rng(0)):
+        n_kept = network(th.ones(100_000, 1)).ravel() * (1 - share)
+    binomial = th.distributions.Binomial(2, th.tensor(1 - share)).log_prob(th.arange(3.0)).exp()
+    th.testing.assert_close(n_kept.round().long().bincount() / 100_000, binomial, atol=0.005, rtol=0)
+    assert (network(th.ones(100, 1)) == 2).all()
+
+
 @pytest.mark.parametrize(
     ("action_space", "options"),
     [
         (spaces.Discrete(3), {}),
         (spaces.Box(-1, 1, (2,)), {}),
         (spaces.Box(-1, 1, (2,)), {"n_bins": 3}),
+        (spaces.Box(-1, 1, (2,)), {"settings": {"dropout": 0.3, "pessimism": 1}}),
         (spaces.MultiDiscrete([2, 40]), {"max_grad_norm": 0.01}),
         (spaces.Discrete(3), {"policy_kwargs": {"optimizer_class": th.optim.SGD}}),
     ],

@@ -36,6 +36,8 @@ ACTING = {
     "caution": (1, BOX, {}),
     "ratio_power": (0, None, {}),
     "averaging": (0.9, None, {}),
+    "dropout": (0.1, BOX, {}),
+    "pessimism": (1, BOX, {}),
     "recency": (5, None, {}),
 }
 ALL_OFF = {name: tuned.off for name, tuned in TUNED.items() if tuned.off is not None}

@@ -1,0 +1,66 @@
+"""The second critic."""
+
+from copy import deepcopy
+
+import pytest
+import torch as th
+from gymnasium import spaces
+
+from sb3_ampo import AMPO, MDPO
+from sb3_ampo.ampo.evaluation import evaluate
+from sb3_ampo.learning.randomness import make_generator
+from tests.support.envs import Cue, build_incurious
+from tests.support.runs import settings_of, weights
+from tests.support.tasks import PointMass
+
+PESSIMIST = {"settings": {"pessimism": 1}, "replay_ratio": 8, "n_epochs": 2}
+
+
+@pytest.mark.parametrize(("shift", "pessimism", "fall"), [(-2, 1, 2), (-2, 0.25, 0.5), (-2, 0, 0), (2, 1, 0), (0, 1, 0)])
+def test_values_go_down_toward_a_lower_twin_and_never_up(shift, pessimism, fall):
+    model = build_incurious(AMPO, PointMass(), replay_ratio=4).learn(128)
+    twin, steps = deepcopy(model.policy.critic), model.replay.everything()
+    twin.offset += shift
+    arguments = model.policy, steps, th.full((128,), 1 / 128), settings_of(model, pessimism=pessimism, gamma=0.5)
+    alone, paired = (evaluate(*arguments, make_generator(0), second) for second in (None, twin))
+    expected = alone.one_step_returns - 0.5 * fall * ~steps.terminated
+    th.testing.assert_close(paired.one_step_returns, expected, atol=1e-4, rtol=0)
+
+
+def test_the_critics_agree_on_the_data_and_differ_away_from_it():
+    model = build_incurious(AMPO, Cue(action_space=spaces.Box(-1, 1, (1,))), **PESSIMIST | {"replay_ratio": 64}).learn(512)
+    steps = model.replay.everything()
+    features = model.policy.critic_features(steps.observations)
+
+    def gap(features):
+        first, second = (critic.q_taken(features, steps.choices) for critic in (model.policy.critic, model.twin.critic))
+        return (first - second).abs().mean()
+
+    elsewhere = 3 * th.randn(features.shape, generator=th.Generator().manual_seed(0))
+    assert gap(features) < gap(elsewhere) / 3
+
+
+def test_a_twin_that_is_switched_off_forgets_its_values():
+    model = build_incurious(AMPO, PointMass(), **PESSIMIST).learn(64)
+    assert not model.twin.critic.is_blank
+    model.settings = None
+    assert model.learn(64).twin.critic.is_blank
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+@pytest.mark.parametrize(("policy", "env"), [("MlpLstmPolicy", "Pendulum-v1"), ("MlpPolicy", "CartPole-v1")])
+def test_the_twin_is_saved(agent, policy, env, tmp_path):
+    model = build_incurious(agent, env, policy=policy, **PESSIMIST).learn(128)
+    model.save(tmp_path / "model")
+    loaded = agent.load(tmp_path / "model")
+    assert not loaded.twin.critic.is_blank and loaded.twin.optimizer.state
+    th.testing.assert_close(loaded.twin.state_dict(), model.twin.state_dict())
+
+
+def test_a_failed_update_leaves_the_twin_as_it_was():
+    model = build_incurious(AMPO, PointMass(), **PESSIMIST).learn(64)
+    before, policy_before = deepcopy(model.twin.state_dict()), weights(model)
+    model.learning_rate = 1e19
+    with pytest.raises(ValueError, match="undone"):
+        model.learn(64)
+    th.testing.assert_close([model.twin.state_dict(), weights(model)], [before, policy_before])
