@@ -263,8 +263,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         """Fit the critic, and give as many of the rows as the fit of the scores will see, with their features renewed."""
         policy = self.policy
         fitter = self._fitter(s.replay_ratio * n_latest, s.learning_rate, s, policy.run_length)
-        self.twin.fit(policy, batch, fitter, s)
         self.logger.record("train/value_loss", fit_critic(policy, batch, fitter, hold_policy, s))
+        self.twin.fit(policy, batch, fitter, s)
         self.logger.record("train/learning_rate", s.learning_rate)
         batch = batch.thinned(n_latest, s.n_epochs * n_latest, self.rng, policy.run_length)
         return (

@@ -61,13 +61,10 @@ def _usual_ratio(model: Any) -> float:
 
 
 def default_learning_rate(model: Any) -> float:
-    """Every input that varies carries the optimizer's noise into the hidden units, so the rate falls as they add up.
-
-    The noise of gradient steps adds up too, so it also falls with the number that a high ``replay_ratio`` takes.
-    """
+    """Every input that varies carries the optimizer's noise into the hidden units, so the rate falls as they add up."""
     variance = total_variance(model.policy.encoder) if hasattr(model, "policy") else 0.0
     rate, slowest = usual("learning_rate")(model), min(ARGUMENTS["learning_rate"])
-    return min(rate * _size_share(model), max(rate / max(variance / _FEW_INPUTS, 1.0) / _effort(model) ** 2, slowest))
+    return min(rate * _size_share(model), max(rate / max(variance / _FEW_INPUTS, 1.0), slowest))
 
 
 def _effort(model: Any) -> float:
@@ -121,7 +118,9 @@ def default_replay_size(model: Any) -> int:
 
 def settings_in_force(model: Any) -> dict[str, float]:
     continuous = is_continuous(model)
-    given = for_spare_compute(continuous, _effort(model)) | (FOR_STATE_TABLES if model.policy.is_table else {})
+    # With memory they stall learning, and a dueling critic does no better with dropout.
+    given = for_spare_compute(_effort(model)) if continuous and not model.policy.recurrent else {}
+    given |= FOR_STATE_TABLES if model.policy.is_table else {}
     values = tuned_values(continuous, given | (model.settings or {}), model.steps.n_learned)
     return values if model.doubly_robust is None else values | {"robustness": float(model.doubly_robust)}
 

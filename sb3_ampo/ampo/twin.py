@@ -33,14 +33,17 @@ class Twin(nn.Module):
         self.critic.restart(self.value_moments)
 
     def fit(self, policy: AMPOPolicy, batch: Batch, fitter: Fitter, s: Settings) -> None:
-        """On the inputs of the policy's critic as they stand. It trains no extractor."""
+        """It trains no extractor, so it must follow the critic's fit, and read the features as that has left them."""
         critic = self.critic
         if not s.pessimism:
             if not critic.is_blank:  # its values would be stale if it were switched on again
                 self.restart()
             return
         with th.no_grad():
-            inputs = policy.critic_inputs(batch.features)
+            features = (
+                batch.features if policy.features_are_fixed else policy.over_all(policy.critic_features, batch.observations)
+            )
+            inputs = policy.critic_inputs(features)
         critic.track(self.value_moments, batch.returns)
         critic.follow(batch.old)
         actions = critic.describe(batch.old, batch.choices)

@@ -140,11 +140,9 @@ FOR_STATE_TABLES = {"reach": 2}
 _MOST_DROPOUT, _MOST_FURTHER = 0.04, 4
 
 
-def for_spare_compute(continuous: bool, effort: float) -> dict[str, Any]:
-    """The defaults that a ``replay_ratio`` of effort³ times the usual one changes. A closer critic can bear longer steps."""
+def for_spare_compute(effort: float) -> dict[str, Any]:
+    """A Box's defaults at a ``replay_ratio`` of effort³ times the usual one. A closer critic can bear longer steps."""
     spare = 1 - 1 / effort
-    if not (continuous and spare):
-        return {}
     usual: Any = TUNED["divergence"].continuous
     return {
         "dropout": _MOST_DROPOUT * spare,

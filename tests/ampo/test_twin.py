@@ -40,6 +40,15 @@ def test_the_critics_agree_on_the_data_and_differ_away_from_it():
     assert gap(features) < gap(elsewhere) / 3
 
 
+def test_the_twin_is_fitted_on_the_features_that_the_critics_fit_has_left(monkeypatch):
+    model, seen = build_incurious(AMPO, "Pendulum-v1", policy="MlpLstmPolicy", **PESSIMIST), []
+    monkeypatch.setattr("sb3_ampo.ampo.twin.regress_critic", lambda _, inputs, __, batch, ___: seen.append((inputs, batch)))
+    policy = model.learn(64).policy
+    ((inputs, batch),) = seen
+    th.testing.assert_close(inputs, policy.over_all(policy.critic_features, batch.observations))
+    assert not th.allclose(inputs, batch.features, atol=1e-3)
+
+
 def test_a_twin_that_is_switched_off_forgets_its_values():
     model = build_incurious(AMPO, PointMass(), **PESSIMIST).learn(64)
     assert not model.twin.critic.is_blank
