@@ -72,6 +72,11 @@ def _effort(model: Any) -> float:
     return max((type(model).replay_ratio.given(model) or 0) / _usual_ratio(model), 1.0) ** (1 / 3)
 
 
+def _steps_further(model: Any) -> bool:
+    """Whether a high ``replay_ratio`` goes into longer steps too. With memory or discrete actions, that learns worse."""
+    return is_continuous(model) and not model.policy_class.recurrent
+
+
 def default_n_steps(model: Any) -> int:
     """With memory, a gradient can reach back only as far as a rollout goes."""
     least = STRETCH if model.policy_class.recurrent else MIN_STEPS_PER_ENV
@@ -84,8 +89,9 @@ def default_replay_ratio(model: Any) -> float:
 
 
 def default_n_epochs(model: Any) -> int:
-    """The scores fit half of the rows that a high ``replay_ratio`` adds, or they would lag behind the better critic."""
-    n_epochs = usual("n_epochs")(model) + _usual_ratio(model) * (_effort(model) ** 3 - 1) / 2
+    """For longer steps, the scores fit half of the rows that a high ``replay_ratio`` adds."""
+    n_epochs, effort = usual("n_epochs")(model), _effort(model)
+    n_epochs = n_epochs + _usual_ratio(model) * (effort**3 - 1) / 2 if _steps_further(model) else n_epochs * effort**2
     return math.ceil(n_epochs / math.sqrt(max(_length(model), 1.0)) - 1e-9)
 
 
@@ -117,11 +123,9 @@ def default_replay_size(model: Any) -> int:
 
 
 def settings_in_force(model: Any) -> dict[str, float]:
-    continuous = is_continuous(model)
-    # With memory they stall learning, and a dueling critic does no better with dropout.
-    given = for_spare_compute(_effort(model)) if continuous and not model.policy.recurrent else {}
+    given = for_spare_compute(_effort(model)) if _steps_further(model) else {}
     given |= FOR_STATE_TABLES if model.policy.is_table else {}
-    values = tuned_values(continuous, given | (model.settings or {}), model.steps.n_learned)
+    values = tuned_values(is_continuous(model), given | (model.settings or {}), model.steps.n_learned)
     return values if model.doubly_robust is None else values | {"robustness": float(model.doubly_robust)}
 
 

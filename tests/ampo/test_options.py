@@ -169,7 +169,7 @@ def test_other_defaults_follow_a_high_replay_ratio_without_a_jump():
     assert (numbers(box, 0.25) == numbers(box, 1)).all() and not numbers(box, 1)[2:4].any()
     assert numbers(box, 1.001)[1:] == pytest.approx(numbers(box, 1)[1:], abs=1e-3)
     assert numbers(box, 8) == pytest.approx([120, 0.36, 0.02, 0.75, 3e-4])
-    assert numbers(table, 8)[1:] == pytest.approx(numbers(table, 1)[1:])
+    assert numbers(table, 8) == pytest.approx(numbers(table, 1) * [4, 1, 1, 1, 1])
     assert (numbers(box, 8, policy="MlpLstmPolicy")[1:] == numbers(box, 1, policy="MlpLstmPolicy")[1:]).all()
     given = {"n_epochs": 3, "learning_rate": 0.01, "settings": {"divergence": 0.05, "dropout": 0, "pessimism": 0.1}}
     assert numbers(box, 8, **given) == pytest.approx([3, 0.05, 0, 0.1, 0.01])
