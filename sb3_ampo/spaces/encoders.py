@@ -100,7 +100,7 @@ class StandardisingEncoder(RunningMoments):
         secant = self._compress(farthest) / farthest
         batch = self.update(observations)
         self.fourth_moment.lerp_(((batch - self.mean) ** 4).mean(0), len(batch) / self.n_seen.item())
-        self.gain.copy_(self.gain.minimum((self.fourth_moment / 3) ** -0.25))
+        self.gain.copy_(self.gain.minimum((self.fourth_moment.clamp(min=0) / 3) ** -0.25))
         self.knee.fill_(_KNEE)
         self.tail_slope.fill_(1)
         # Where the old output was compressed, the network never had the slope that a plain ratio would give it.

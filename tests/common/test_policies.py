@@ -42,6 +42,12 @@ def test_every_entry_of_the_state_dict_can_be_averaged_and_perturbed(agent):
     assert weights(model.learn(64)).isfinite().all()
 
 
+def test_a_moment_that_a_perturbation_has_made_negative_does_no_harm():
+    model = build(AMPO, "CartPole-v1").learn(64)
+    model.policy.encoder.fourth_moment.fill_(-1e3)
+    assert weights(model.learn(64)).isfinite().all()
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     ("agent", "action_space", "options"),
