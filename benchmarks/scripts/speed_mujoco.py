@@ -24,8 +24,6 @@ def row(name: str, env: str, options: str = "") -> list[str]:
 
 if __name__ == "__main__":
     use_one_thread()
-    rows = [row(env, env) for env in ENVS] + [
-        row(task.name, task.env, f"env_kwargs={{name: {task.name}}}") for task in CONTROL
-    ]
+    rows = [row(env, env) for env in ENVS] + [row(task.name, task.env, f"env_kwargs={task.env_kwargs}") for task in CONTROL]
     table = markdown_table(["Env", "PPO's steps/s", "AMPO", "SAC"], rows)
     publish("speed_mujoco", {f"CPU time for a step, in times PPO's: median of {N_ROUNDS} rounds (quartiles)": table})

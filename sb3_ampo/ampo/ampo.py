@@ -15,8 +15,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ampo.ampo import offline, options
 from sb3_ampo.ampo.averaging import Averaging
+from sb3_ampo.ampo.critic_fit import fit_critic
 from sb3_ampo.ampo.curiosity import Curiosity
-from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, fit_critic, replay_contradiction
+from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, replay_contradiction
 from sb3_ampo.ampo.noise import allow_for_noise
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ampo.ampo.ranging import Ranging
@@ -260,18 +261,16 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         return Fitter(self.policy.optimizer, math.ceil(n_rows), s.batch_size, s.max_grad_norm, self.rng, run_length)
 
     def _fit_critic(self, batch: Batch, n_latest: int, s: Settings, hold_policy: bool) -> Batch:
-        """Fit the critic, and give as many of the rows as the fit of the scores will see, with their features renewed."""
+        """Fit the critic, and give as many of the rows as the fits that follow will see, with their features renewed."""
         policy = self.policy
         fitter = self._fitter(s.replay_ratio * n_latest, s.learning_rate, s, policy.run_length)
         self.logger.record("train/value_loss", fit_critic(policy, batch, fitter, hold_policy, s))
-        self.twin.fit(policy, batch, fitter, s)
         self.logger.record("train/learning_rate", s.learning_rate)
-        batch = batch.thinned(n_latest, s.n_epochs * n_latest, self.rng, policy.run_length)
-        return (
-            batch
-            if policy.features_are_fixed
-            else replace(batch, features=policy.over_all(policy.critic_features, batch.observations))
-        )
+        batch = batch.thinned(n_latest, max(s.n_epochs * n_latest, Twin.n_rows(fitter, s)), self.rng, policy.run_length)
+        if not policy.features_are_fixed:
+            batch = replace(batch, features=policy.over_all(policy.critic_features, batch.observations))
+        self.twin.fit(policy, batch, fitter, s)
+        return batch
 
     def _step(self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings, anchor: Anchor) -> th.Tensor:
         """Fit the score network to the mirror step's target, and return its new scores."""

@@ -1,6 +1,5 @@
 """Policy evaluation: from a batch of experience to Q^t at every action, for any kind of critic."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,8 +9,7 @@ import torch as th
 
 from sb3_ampo.ampo.critic import Critic
 from sb3_ampo.ampo.policies import AMPOPolicy
-from sb3_ampo.learning.backprop import readout_error
-from sb3_ampo.learning.fitting import Fitter, in_chunks
+from sb3_ampo.learning.fitting import in_chunks
 from sb3_ampo.learning.heads import Head, QEstimate, policy_at
 from sb3_ampo.learning.memory import in_sequence
 from sb3_ampo.learning.randomness import permutation
@@ -20,8 +18,6 @@ from sb3_ampo.learning.settings import Settings
 from sb3_ampo.learning.transitions import LEAST_LOG_PROB, Estimates, Transitions
 from sb3_ampo.returns import lambda_returns, retrace_cuts
 from sb3_ampo.spaces.observations import take
-
-_LEVELLED_ROWS = 1024
 
 
 class Targets(NamedTuple):
@@ -73,6 +69,7 @@ class Batch:
     observations: Any
     features: th.Tensor
     choices: th.Tensor
+    weights: th.Tensor  # in the critic's fit
     old: Head  # π^t
     log_ratios: th.Tensor  # of π^t to the policy that acted
     values: th.Tensor
@@ -129,7 +126,7 @@ def evaluate(
     traces = s.gae_lambda * retrace_cuts(log_ratios, s.ratio_power) * steps.continues
     backup = Backup(steps, features, everywhere, s.gamma * ~steps.terminated, traces)
     targets = backup.run(policy.critic, policy.critic_inputs(features), steps.rewards, s.caution, rng, twin, s.pessimism)
-    return Batch(steps.observations, features[:n_rows], steps.choices, old, log_ratios, *targets, backup)
+    return Batch(steps.observations, features[:n_rows], steps.choices, steps.weights, old, log_ratios, *targets, backup)
 
 
 def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> float:
@@ -138,49 +135,6 @@ def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> flo
     actions = policy.critic.describe(batch.old, batch.choices)
     keys = th.cat([batch.features, actions / (actions.std(0, correction=0).amax() + 1e-12)], 1)
     return contradiction(keys, batch.td_errors, n_latest)
-
-
-def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bool, s: Settings) -> float:
-    """Regress Q(s, a) on the returns, and give the mean squared error in the reward's unit.
-
-    :param hold_policy: whether features that the scores read too must stay as they are
-    """
-    critic = policy.critic
-    critic.track(policy.value_moments, batch.returns)
-    critic.follow(batch.old)
-    actions, roots = critic.describe(batch.old, batch.choices), batch.backup.steps.weights.sqrt()
-    targets = roots * critic.normalised(batch.returns)
-
-    def loss(features: th.Tensor, actions: th.Tensor, roots: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        return (roots * critic.normalised_q(policy.critic_inputs(features), actions) - targets).square().mean()
-
-    level(critic, lambda rows: policy.critic_inputs(batch.features[rows]), actions, batch, s)
-    fixed, columns = policy.features_are_fixed or (hold_policy and policy.scores_follow_critic), (actions, roots, targets)
-    with policy.in_training(), critic.dropping(s.dropout, fitter.rng):
-        if fixed and policy.mlp_extractor is None:
-            mean_loss = regress_critic(critic, batch.features, actions, batch, fitter)
-        elif fixed:
-            mean_loss = fitter.fit(loss, batch.features, *columns)
-        else:
-            mean_loss = fitter.fit(lambda obs, *rest: loss(policy.critic_features(obs), *rest), batch.observations, *columns)
-    return mean_loss * critic.scale.item() ** 2
-
-
-def regress_critic(critic: Critic, inputs: th.Tensor, actions: th.Tensor, batch: Batch, fitter: Fitter) -> float:
-    """The fit to the returns, where the inputs stay as they are."""
-    roots, (inputs, readout) = batch.backup.steps.weights.sqrt(), critic.inputs_and_readout(inputs, actions)
-    return fitter.regress(critic, readout_error, inputs, roots[:, None] * readout, roots * critic.normalised(batch.returns))
-
-
-@th.no_grad()
-def level(critic: Critic, inputs_of: Callable[[slice], th.Tensor], actions: th.Tensor, batch: Batch, s: Settings) -> None:
-    """While all values rise or fall together, gradient steps that chase them would blur the far smaller advantages."""
-    if not (s.levelling and s.learning_rate > 0) or critic.is_blank:
-        return
-    rows = slice(None, None, -(-len(batch) // _LEVELLED_ROWS))
-    errors = critic.normalised(batch.returns[rows]) - critic.normalised_q(inputs_of(rows), actions[rows])
-    weights = batch.backup.steps.weights[rows]
-    critic.head.bias[0] += s.levelling * (weights @ errors) / weights.sum()
 
 
 @th.no_grad()

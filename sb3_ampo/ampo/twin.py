@@ -1,5 +1,6 @@
 """A second critic. The policy seeks out actions that the first overrates, and backups would pile those errors up."""
 
+import math
 from copy import deepcopy
 from dataclasses import replace
 
@@ -7,7 +8,8 @@ import torch as th
 from stable_baselines3.common.utils import update_learning_rate
 from torch import nn
 
-from sb3_ampo.ampo.evaluation import Batch, level, regress_critic
+from sb3_ampo.ampo.critic_fit import prepare, regress
+from sb3_ampo.ampo.evaluation import Batch
 from sb3_ampo.ampo.policies import AMPOPolicy, initialise
 from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.learning.fitting import Fitter
@@ -32,23 +34,21 @@ class Twin(nn.Module):
     def restart(self) -> None:
         self.critic.restart(self.value_moments)
 
+    @staticmethod
+    def n_rows(fitter: Fitter, s: Settings) -> int:
+        """That it is to be fitted on, given the critic's ``fitter``."""
+        return math.ceil(_SHARE_OF_ROWS * fitter.n_samples) if s.pessimism else 0
+
     def fit(self, policy: AMPOPolicy, batch: Batch, fitter: Fitter, s: Settings) -> None:
-        """It trains no extractor, so it must follow the critic's fit, and read the features as that has left them."""
+        """It trains no extractor, so the batch must hold the features as the critic's fit has left them."""
         critic = self.critic
         if not s.pessimism:
             if not critic.is_blank:  # its values would be stale if it were switched on again
                 self.restart()
             return
         with th.no_grad():
-            features = (
-                batch.features if policy.features_are_fixed else policy.over_all(policy.critic_features, batch.observations)
-            )
-            inputs = policy.critic_inputs(features)
-        critic.track(self.value_moments, batch.returns)
-        critic.follow(batch.old)
-        actions = critic.describe(batch.old, batch.choices)
-        level(critic, lambda rows: inputs[rows], actions, batch, s)
+            inputs = policy.critic_inputs(batch.features)
+        columns = prepare(critic, self.value_moments, lambda rows: inputs[rows], batch, s)
         update_learning_rate(self.optimizer, s.learning_rate)
-        fitter = replace(fitter, optimizer=self.optimizer, n_samples=max(round(_SHARE_OF_ROWS * fitter.n_samples), 1))
         with critic.dropping(s.dropout, fitter.rng):
-            regress_critic(critic, inputs, actions, batch, fitter)
+            regress(critic, inputs, columns, replace(fitter, optimizer=self.optimizer, n_samples=self.n_rows(fitter, s)))

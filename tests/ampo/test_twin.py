@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from sb3_ampo import AMPO, MDPO
 from sb3_ampo.ampo.evaluation import evaluate
+from sb3_ampo.learning.memory import in_sequence
 from sb3_ampo.learning.randomness import make_generator
 from tests.support.envs import Cue, build_incurious
 from tests.support.runs import settings_of, weights
@@ -42,11 +43,19 @@ def test_the_critics_agree_on_the_data_and_differ_away_from_it():
 
 def test_the_twin_is_fitted_on_the_features_that_the_critics_fit_has_left(monkeypatch):
     model, seen = build_incurious(AMPO, "Pendulum-v1", policy="MlpLstmPolicy", **PESSIMIST), []
-    monkeypatch.setattr("sb3_ampo.ampo.twin.regress_critic", lambda _, inputs, __, batch, ___: seen.append((inputs, batch)))
-    policy = model.learn(64).policy
-    ((inputs, batch),) = seen
-    th.testing.assert_close(inputs, policy.over_all(policy.critic_features, batch.observations))
-    assert not th.allclose(inputs, batch.features, atol=1e-3)
+    monkeypatch.setattr("sb3_ampo.ampo.twin.regress", lambda _, inputs, *__: seen.append(inputs))
+    policy, before = model.policy, deepcopy(model.policy.lstm)
+    observations = in_sequence(model.learn(64).rollout_buffer.rollout()).observations
+    th.testing.assert_close(seen, [policy.over_all(policy.critic_features, observations)])
+    policy.lstm = before
+    assert not th.allclose(seen[0], policy.over_all(policy.critic_features, observations), atol=1e-3)
+
+
+def test_few_epochs_of_the_scores_do_not_starve_the_twin(monkeypatch):
+    model, seen = build_incurious(AMPO, PointMass(), **PESSIMIST).learn(1024), []
+    monkeypatch.setattr("sb3_ampo.ampo.twin.regress", lambda _, inputs, *__: seen.append(len(inputs)))
+    model.learn(1)
+    assert seen == [model.replay_ratio * model.n_steps / 2]
 
 
 def test_a_twin_that_is_switched_off_forgets_its_values():
