@@ -9,7 +9,7 @@ from gymnasium.spaces import flatdim
 from sb3_ampo.common.buffers import MIN_STEPS_PER_ENV, bytes_per_step, check_memory
 from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING, uniform_share
 from sb3_ampo.learning.replay import STRETCH
-from sb3_ampo.learning.settings import ARGUMENTS, FOR_STATE_TABLES, Settings, for_spare_compute, tuned_values
+from sb3_ampo.learning.settings import ARGUMENTS, FOR_STATE_TABLES, Settings, calming, for_spare_compute, tuned_values
 from sb3_ampo.mirror_maps import MirrorMap, make_mirror_map
 from sb3_ampo.mirror_maps.base import BuiltinMirrorMap
 from sb3_ampo.parsing import number
@@ -62,9 +62,11 @@ def _usual_ratio(model: Any) -> float:
 
 def default_learning_rate(model: Any) -> float:
     """Every input that varies carries the optimizer's noise into the hidden units, so the rate falls as they add up."""
-    variance = total_variance(model.policy.encoder) if hasattr(model, "policy") else 0.0
+    variance, calm = 0.0, 1.0
+    if hasattr(model, "policy"):
+        variance, calm = total_variance(model.policy.encoder), calming(model.settings_in_force, model.steps.n_learned)
     rate, slowest = usual("learning_rate")(model), min(ARGUMENTS["learning_rate"])
-    return min(rate * _size_share(model), max(rate / max(variance / _FEW_INPUTS, 1.0), slowest))
+    return min(rate * _size_share(model), max(rate / max(variance / _FEW_INPUTS, 1.0), slowest)) / calm
 
 
 def _effort(model: Any) -> float:

@@ -4,6 +4,7 @@ A default follows from the kind of action, smoothly from the rollout's size, and
 follows from an env's name or from the budget, so a run may be cut into pieces, or have no end.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Settings:
     n_sampled_goal: int
     # The entries of its `settings` argument, which `TUNED` describes.
     half_life: float
+    settling: float
     foresight: float
     divergence: float
     reach: float
@@ -84,6 +86,8 @@ ARGUMENTS: dict[str, tuple[float, float]] = {
 TUNED = {
     # The steps in which a moving setting covers half of its remaining way.
     "half_life": Tuned(30_000, 50_000, None, 1e18),
+    # The most by which a long run divides the default learning rate and the default entropy floor.
+    "settling": Tuned(1, 3, 1, 1e3),
     # The most by which long episodes that terminate multiply the default discount's horizon.
     "foresight": Tuned(1, 2, 1, 1e3),
     # How far the default step moves the policy, as a KL divergence.
@@ -138,6 +142,7 @@ TUNED = {
 # Each state of a Discrete observation is learned alone, so one that is first reached late still needs whole steps.
 FOR_STATE_TABLES = {"reach": 2}
 _MOST_DROPOUT, _MOST_FURTHER = 0.04, 4
+_GROWN_UP = 6  # half-lives, after which the moving settings have all but arrived
 
 
 def for_spare_compute(effort: float) -> dict[str, Any]:
@@ -171,7 +176,15 @@ def tuned_values(continuous: bool, given: dict[str, Any], steps_learned: int) ->
     """Each of ``TUNED`` as it stands after so many steps."""
     values: dict[str, Any] = {name: tuned[continuous] for name, tuned in TUNED.items()} | given
     left = youth(steps_learned, values["half_life"])
-    return {name: value[1] + (value[0] - value[1]) * left if _is_pair(value) else value for name, value in values.items()}
+    values = {name: value[1] + (value[0] - value[1]) * left if _is_pair(value) else value for name, value in values.items()}
+    if "entropy_floor" not in given:
+        values["entropy_floor"] /= calming(values, steps_learned)
+    return values
+
+
+def calming(values: dict[str, float], steps_learned: int) -> float:
+    """From 1 to ``settling``. The noise that makes a short run learn fast is what limits a long one."""
+    return max(min(math.sqrt(steps_learned / (_GROWN_UP * values["half_life"])), values["settling"]), 1.0)
 
 
 def youth(steps_learned: int, half_life: float) -> float:
