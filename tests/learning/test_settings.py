@@ -26,6 +26,26 @@ def test_a_pair_covers_half_of_its_remaining_way_in_each_half_life():
 
 
 BOX = spaces.Box(-1, 1, (1,))
+
+
+def noise_after(n_steps, space=BOX, **options):
+    model = build(AMPO, Cue(action_space=space), **options)
+    model.steps.steps_learned.fill_(n_steps)
+    floor = model.settings_in_force["entropy_floor"]
+    return model.learn(1).logger.name_to_value["train/learning_rate"], floor
+
+
+@pytest.mark.parametrize(("n_steps", "divisor"), [(50_000, 1), (300_000, 1), (1_200_000, 2), (2_700_000, 3), (10**9, 3)])
+def test_a_long_run_settles_with_the_root_of_its_steps_and_not_without_end(n_steps, divisor):
+    assert np.divide(noise_after(n_steps, settings={"settling": 1}), noise_after(n_steps)) == pytest.approx([divisor] * 2)
+
+
+def test_settling_leaves_given_values_and_discrete_actions_alone():
+    assert noise_after(10**9, learning_rate=1e-3, settings={"entropy_floor": 0.2}) == (1e-3, 0.2)
+    assert noise_after(10**9, None) == noise_after(10**9, None, settings={"settling": 0})
+    assert noise_after(10**9, None) != noise_after(10**9, None, settings={"settling": 2})
+
+
 # For each mechanism: a value at which it acts at once, the action space to try it on, and what else it needs.
 ACTING = {
     "reach": (1e-3, None, {}),
