@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
@@ -183,8 +184,9 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             self.twin.restart()
             self.steps.forget(1)
 
-    def _evaluate(self, steps: Transitions, s: Settings) -> Batch:
-        return evaluate(self.policy, steps, steps.state_weights(self.state_weighting, s.gamma), s, self.rng, self.twin.critic)
+    def _evaluate(self, steps: Transitions, s: Settings, rng: np.random.Generator | None = None) -> Batch:
+        weights = steps.state_weights(self.state_weighting, s.gamma)
+        return evaluate(self.policy, steps, weights, s, rng or self.rng, self.twin.critic)
 
     def _review(self, batch: Batch, rollout: Transitions, s: Settings) -> float:
         """Read what the rollout says of the critic before that is fitted to it, and give how far it contradicts the replay."""
@@ -251,10 +253,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
 
     def _estimate(self, rollout: Transitions) -> Estimates:
         rollout.log_probs[:] = acted_log_probs(self.policy, rollout)
-        weights = rollout.state_weights(self.state_weighting, self.gamma)
-        return evaluate(self.policy, rollout, weights, self._resolve()[0], make_generator(0), self.twin.critic).estimates(
-            rollout
-        )
+        return self._evaluate(rollout, self._resolve()[0], make_generator(0)).estimates(rollout)
 
     def _fitter(self, n_rows: float, rate: float, s: Settings, run_length: int = 1) -> Fitter:
         update_learning_rate(self.policy.optimizer, rate)
