@@ -149,7 +149,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         experience, moves = self._experience(s), _moves(request, s)
         rollout.log_probs[:] = acted_log_probs(policy, rollout)
         if moves:
-            policy.update_statistics(experience.likely_observations(rollout))
+            twins = [] if self.twin.critic.is_blank else [self.twin.critic]
+            policy.update_statistics(experience.likely_observations(rollout), *twins)
             s, request = self._resolve()  # the default learning rate follows them
         with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
             drawn = experience.draw(rollout, options.rows_to_replay(self, n_latest))

@@ -63,7 +63,8 @@ class GaussianCritic(JointCritic):
 
     @th.no_grad()
     def follow(self, old: GaussianHead) -> None:
-        self.first_layer.weight[:, -len(self.extent) :] *= old.extent / self.extent
+        if not self.is_blank:  # with no Q to keep, its first weights should suit the new unit
+            self.first_layer.weight[:, -len(self.extent) :] *= old.extent / self.extent
         self.extent.copy_(old.extent)
 
     def describe(self, old: Any, choices: th.Tensor) -> th.Tensor:

@@ -264,17 +264,19 @@ class AMPOPolicy(ProjectionPolicy):
         return th.cat([in_chunks(function, batch) for batch in batches if count(batch)])
 
     @th.no_grad()
-    def update_statistics(self, obs: PyTorchObs) -> None:
+    def update_statistics(self, obs: PyTorchObs, *readers: ScaledMlp) -> None:
         """Add a batch to the inputs' statistics, and keep both networks' outputs as they were.
 
         The layers that read the inputs absorb the change. Where those are not known, the statistics stay as they were
         when the networks began to learn.
+
+        :param readers: other networks on the features, whose outputs are to stay too
         """
         if self.score_net.is_blank and self.critic.is_blank:
             adapt_encoder(self.encoder, obs)
         elif self._passes_inputs_on(obs) and (drifts := adapt_encoder(self.encoder, obs)):
             drift = self._feature_drift(drifts)
-            for weight, bias in self._input_layers():
+            for weight, bias in self._input_layers(self.score_net, self.critic, *readers):
                 absorb(weight, bias, drift)
 
     def _passes_inputs_on(self, obs: PyTorchObs) -> bool:
@@ -299,8 +301,8 @@ class AMPOPolicy(ProjectionPolicy):
         }
         return Drift(*map(th.cat, zip(*(still | drifts).values(), strict=True)))
 
-    def _input_layers(self) -> list[tuple[th.Tensor, th.Tensor]]:
-        return [(network.first_layer.weight, network.first_layer.bias) for network in (self.score_net, self.critic)]
+    def _input_layers(self, *networks: ScaledMlp) -> list[tuple[th.Tensor, th.Tensor]]:
+        return [(network.first_layer.weight, network.first_layer.bias) for network in networks]
 
     def cloning_parameters(self) -> tuple[list[th.Tensor], float]:
         # A convolutional extractor does not stand the rate that small perceptrons need.

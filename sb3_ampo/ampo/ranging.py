@@ -51,7 +51,6 @@ class Ranging(nn.Module):
         if th.equal(wanted, extent):
             self.state.fill_(2)
         factor = wanted / extent
-        policy.critic.extent *= factor
         policy.score_net.offset[1::2] += factor.log()
         policy.score_net.offset[::2] = (
             th.zeros_like(wanted).clamp(policy.layout.low + wanted, policy.layout.high - wanted).where(half_range > 0, 0)

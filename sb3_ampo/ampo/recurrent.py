@@ -16,6 +16,7 @@ from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import AnyDistribution, Observation
 from sb3_ampo.learning.fitting import in_chunks
 from sb3_ampo.learning.memory import POSITION, STATE, find_runs, has_memory, with_memory, without_memory
+from sb3_ampo.learning.networks import ScaledMlp
 from sb3_ampo.parsing import integer
 from sb3_ampo.spaces.observations import concatenate, count
 
@@ -89,15 +90,15 @@ class MlpLstmPolicy(AMPOPolicy):
     def over_all(self, function: Callable[[Any], th.Tensor], *batches: Any) -> th.Tensor:
         return function(concatenate(batches))  # chunks would cut the runs
 
-    def update_statistics(self, obs: Any) -> None:
-        super().update_statistics(without_memory(obs))
+    def update_statistics(self, obs: Any, *readers: ScaledMlp) -> None:
+        super().update_statistics(without_memory(obs), *readers)
 
     def _passes_inputs_on(self, obs: PyTorchObs) -> bool:
         return not overrides(self, "extract_features", "advance") and super()._passes_inputs_on(obs)
 
-    def _input_layers(self) -> list[tuple[th.Tensor, th.Tensor]]:
+    def _input_layers(self, *networks: ScaledMlp) -> list[tuple[th.Tensor, th.Tensor]]:
         input_weight, _, input_bias, _ = self.lstm.all_weights[0]
-        return [*super()._input_layers(), (input_weight, input_bias)]
+        return [*super()._input_layers(*networks), (input_weight, input_bias)]
 
     def stepper(self) -> Callable[[Any, np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Scores and next states, from observations and states, in NumPy."""

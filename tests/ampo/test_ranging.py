@@ -3,10 +3,12 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 
 from benchmarks.envs.work import Joints
 from sb3_ampo import AMPO
+from sb3_ampo.learning.heads import policy_at
 from tests.support.runs import logged
 
 
@@ -26,6 +28,14 @@ def test_real_bounds_are_filled_before_anything_is_learned(low, high, n_rollouts
     model = AMPO("MlpPolicy", scaled_pendulum(low, high), seed=0).learn(256 * n_rollouts)
     assert first_policy(model) == pytest.approx(((low + high) / 2, 0.7 * (high - low) / 2), rel=1e-4)
     assert model.policy.score_net.is_blank and not model.learn(256).policy.score_net.is_blank
+
+
+def test_no_critics_first_weights_grow_with_the_zoom():
+    model = AMPO("MlpPolicy", scaled_pendulum(-100, 100), settings={"pessimism": 1}, seed=0).learn(256 * 6)
+    model.drive.learner.critic.follow(policy_at(model.policy, th.zeros(1, 1, 2)))  # these rewards need no curiosity
+    for critic in (model.policy.critic, model.twin.critic, model.drive.learner.critic):
+        sizes = critic.first_layer.weight.norm(dim=0)
+        assert critic.extent.item() == pytest.approx(100) and 0.5 < sizes[-1] / sizes[:-1].mean() < 2
 
 
 def test_placeholders_are_given_up_once_the_rewards_collapse(tmp_path):

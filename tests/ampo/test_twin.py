@@ -51,6 +51,17 @@ def test_the_twin_is_fitted_on_the_features_that_the_critics_fit_has_left(monkey
     assert not th.allclose(seen[0], policy.over_all(policy.critic_features, observations), atol=1e-3)
 
 
+def test_the_twins_values_stay_when_the_inputs_statistics_move(monkeypatch):
+    model = build_incurious(AMPO, "Pendulum-v1", **PESSIMIST).learn(64)
+    steps, features = model.replay.everything(), model.policy.critic_features
+    before = features(steps.observations)
+    expected = model.twin.critic.q_taken(before, steps.choices)
+    monkeypatch.setattr(type(model.twin), "fit", lambda *_: None)
+    model.learn(256)
+    assert not th.allclose(after := features(steps.observations), before, atol=0.05)
+    th.testing.assert_close(model.twin.critic.q_taken(after, steps.choices), expected, atol=1e-3, rtol=1e-4)
+
+
 def test_few_epochs_of_the_scores_do_not_starve_the_twin(monkeypatch):
     model, seen = build_incurious(AMPO, PointMass(), **PESSIMIST).learn(1024), []
     monkeypatch.setattr("sb3_ampo.ampo.twin.regress", lambda _, inputs, *__: seen.append(len(inputs)))
