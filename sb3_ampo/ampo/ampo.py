@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ampo.ampo import offline, options
 from sb3_ampo.ampo.averaging import Averaging
-from sb3_ampo.ampo.critic_fit import fit_critic
+from sb3_ampo.ampo.critic_fit import decay_weights, fit_critic
 from sb3_ampo.ampo.curiosity import Curiosity
 from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, replay_contradiction
 from sb3_ampo.ampo.noise import allow_for_noise
@@ -219,6 +219,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _remember(self, rollout: Transitions) -> None:
         steps, infos = (rollout, []) if self.collector.recorder is None else self.collector.recorder.annotate(rollout)
         self.replay.add(steps, self.replay_size, infos)
+        if isinstance(self.policy, MlpLstmPolicy):
+            self.replay.renew_states(self.policy.advance, options.rows_to_replay(self, len(rollout)), self.rng)
 
     def _clone(self, *arguments: Any) -> None:
         super()._clone(*arguments)
@@ -264,6 +266,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         """Fit the critic, and give as many of the rows as the fits that follow will see, with their features renewed."""
         policy = self.policy
         fitter = self._fitter(s.replay_ratio * n_latest, s.learning_rate, s, policy.run_length)
+        if isinstance(policy, MlpLstmPolicy) and not hold_policy:
+            decay_weights(policy.lstm.parameters(), s.memory_decay, n_latest, s)
         self.logger.record("train/value_loss", fit_critic(policy, batch, fitter, hold_policy, s))
         self.logger.record("train/learning_rate", s.learning_rate)
         batch = batch.thinned(n_latest, max(s.n_epochs * n_latest, Twin.n_rows(fitter, s)), self.rng, policy.run_length)

@@ -1,6 +1,7 @@
 """Fitting a critic to a batch's returns."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch as th
@@ -58,6 +59,15 @@ def prepare(critic: Critic, moments: th.Tensor, inputs_of: Callable[[slice], th.
         critic.head.bias[0] += s.levelling * (weights @ errors) / weights.sum()
     roots = batch.weights.sqrt()
     return Columns(actions, roots, roots * returns)
+
+
+@th.no_grad()
+def decay_weights(weights: Iterable[th.Tensor], decay: float, n_latest: int, s: Settings) -> None:
+    """At once, by as much as AdamW's weight decay would over the coming fit. Frozen weights stay."""
+    kept = math.exp(-decay * s.learning_rate * s.replay_ratio * n_latest / s.batch_size)
+    for weight in weights if kept < 1 else ():
+        if weight.requires_grad:
+            weight.mul_(kept)
 
 
 def regress(critic: Critic, inputs: th.Tensor, columns: Columns, fitter: Fitter) -> float:

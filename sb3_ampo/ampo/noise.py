@@ -1,10 +1,9 @@
 """Learning from rewards that are mostly noise."""
 
-import math
-
 import torch as th
 
 from sb3_ampo.ampo.critic import Critic
+from sb3_ampo.ampo.critic_fit import decay_weights
 from sb3_ampo.ampo.evaluation import Batch
 from sb3_ampo.learning.settings import Settings
 
@@ -30,8 +29,6 @@ def allow_for_noise(critic: Critic, batch: Batch, n_latest: int, s: Settings) ->
     The critic's weights decay, and its targets move toward those of one step, which hold the noise of only one reward.
     """
     noise = reward_noise(critic, batch, n_latest)
-    kept = math.exp(-s.shrinkage * noise * s.learning_rate * s.replay_ratio * n_latest / s.batch_size)
-    for weight in critic.parameters() if kept < 1 else ():
-        weight.mul_(kept)
+    decay_weights(critic.parameters(), s.shrinkage * noise, n_latest, s)
     batch.returns.lerp_(batch.one_step_returns, s.wariness * noise)
     return 1 - s.wariness * noise

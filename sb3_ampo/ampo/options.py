@@ -74,11 +74,6 @@ def _effort(model: Any) -> float:
     return max((type(model).replay_ratio.given(model) or 0) / _usual_ratio(model), 1.0) ** (1 / 3)
 
 
-def _steps_further(model: Any) -> bool:
-    """Whether a high ``replay_ratio`` goes into longer steps too. With memory or discrete actions, that learns worse."""
-    return is_continuous(model) and not model.policy_class.recurrent
-
-
 def default_n_steps(model: Any) -> int:
     """With memory, a gradient can reach back only as far as a rollout goes."""
     least = STRETCH if model.policy_class.recurrent else MIN_STEPS_PER_ENV
@@ -91,9 +86,12 @@ def default_replay_ratio(model: Any) -> float:
 
 
 def default_n_epochs(model: Any) -> int:
-    """For longer steps, the scores fit half of the rows that a high ``replay_ratio`` adds."""
+    """The scores fit half of the rows that a high ``replay_ratio`` adds, for a Box's longer steps or to follow an LSTM."""
     n_epochs, effort = usual("n_epochs")(model), _effort(model)
-    n_epochs = n_epochs + _usual_ratio(model) * (effort**3 - 1) / 2 if _steps_further(model) else n_epochs * effort**2
+    if is_continuous(model) or model.policy_class.recurrent:
+        n_epochs += _usual_ratio(model) * (effort**3 - 1) / 2
+    else:
+        n_epochs *= effort**2
     return math.ceil(n_epochs / math.sqrt(max(_length(model), 1.0)) - 1e-9)
 
 
@@ -125,7 +123,7 @@ def default_replay_size(model: Any) -> int:
 
 
 def settings_in_force(model: Any) -> dict[str, float]:
-    given = for_spare_compute(_effort(model)) if _steps_further(model) else {}
+    given = for_spare_compute(_effort(model), is_continuous(model), model.policy_class.recurrent)
     given |= FOR_STATE_TABLES if model.policy.is_table else {}
     values = tuned_values(is_continuous(model), given | (model.settings or {}), model.steps.n_learned)
     return values if model.doubly_robust is None else values | {"robustness": float(model.doubly_robust)}
@@ -156,6 +154,8 @@ def check_together(model: Any) -> None:
         raise ValueError(
             f"action_weighting={model.action_weighting!r} needs bins, and this model has a Gaussian head: give n_bins"
         )
+    if model.settings_in_force["memory_decay"] and not model.policy.recurrent:
+        raise ValueError("settings['memory_decay'] needs a policy with memory, such as MlpLstmPolicy")
     check_memory(f"replay_size={model.replay_size:,}", model.replay_size * _stored_bytes(model))
 
 

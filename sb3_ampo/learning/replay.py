@@ -1,13 +1,13 @@
 """Earlier experience, kept for the critic and for the states of the regression."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch as th
 
-from sb3_ampo.learning.memory import STATE, has_memory
+from sb3_ampo.learning.memory import STATE, has_memory, without_memory
 from sb3_ampo.learning.transitions import Transitions
 from sb3_ampo.spaces.observations import count, map_leaves, take
 
@@ -60,6 +60,21 @@ class Ring:
     def forget(self, share: float) -> None:
         """Draw no longer from this oldest share of the rows."""
         self.horizon *= 1 - share
+
+    @th.no_grad()
+    def renew_states(self, advance: Callable[..., tuple[Any, th.Tensor]], n_rows: int, rng: np.random.Generator) -> None:
+        """Run a recurrent policy's ``advance`` over about so many steps, in stretches, and store the states that it reaches.
+
+        Otherwise replay would start from the states of an earlier LSTM, which the present one reads differently.
+        """
+        oldest = self.n_slots - int(self.horizon)
+        starts = rng.permutation(np.arange(oldest - rng.integers(STRETCH), self.n_slots, STRETCH))[: -(-n_rows // STRETCH)]
+        for slots in starts + np.arange(STRETCH)[:, None] if self.n_slots else ():
+            places = self._places(slots[(slots >= oldest) & (slots < self.n_slots)])
+            places = places[self.columns["is_step"][places] & ~self.columns["terminated"][places]]
+            if len(places):
+                rows, states = take(self.columns["observations"], places), self.columns["observations"][STATE]
+                states[(places + 1) % len(states)] = advance(without_memory(rows), rows[STATE])[1]
 
     def largest_reward(self) -> float:
         """In size, of the rows that are drawn from."""

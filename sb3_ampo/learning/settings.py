@@ -47,6 +47,7 @@ class Settings:
     shrinkage: float
     dropout: float
     pessimism: float
+    memory_decay: float
     wariness: float
     ratio_power: float
     averaging: float
@@ -116,6 +117,8 @@ TUNED = {
     "dropout": Tuned(0, 0, 0, 0.9),
     # The share of the way that V goes down to a second critic's, where that is lower. It rises with `replay_ratio` too.
     "pessimism": Tuned(0, 0, 0, 1),
+    # The weight decay of an LSTM, which rises with `replay_ratio` as well. Large weights let it learn sequences by heart.
+    "memory_decay": Tuned(0, 0, 0, 1e3),
     # Retrace's importance ratio is raised to this power, which lengthens the traces.
     "ratio_power": Tuned(1, (0, 0.15), 1, 1),
     # The share of the acting policy that outlasts 256 steps.
@@ -141,13 +144,20 @@ TUNED = {
 }
 # Each state of a Discrete observation is learned alone, so one that is first reached late still needs whole steps.
 FOR_STATE_TABLES = {"reach": 2}
-_MOST_DROPOUT, _MOST_FURTHER = 0.04, 4
+_MOST_DROPOUT, _MOST_FURTHER, _MOST_MEMORY_DECAY = 0.04, 4, 1.6
 _GROWN_UP = 6  # half-lives, after which the moving settings have all but arrived
 
 
-def for_spare_compute(effort: float) -> dict[str, Any]:
-    """A Box's defaults at a ``replay_ratio`` of effort³ times the usual one. A closer critic can bear longer steps."""
+def for_spare_compute(effort: float, continuous: bool, recurrent: bool) -> dict[str, Any]:
+    """The defaults at a ``replay_ratio`` of effort³ times the usual one.
+
+    A closer critic can bear longer steps. With memory or discrete actions, those learn worse.
+    """
     spare = 1 - 1 / effort
+    if recurrent:
+        return {"memory_decay": _MOST_MEMORY_DECAY * spare}
+    if not continuous:
+        return {}
     usual: Any = TUNED["divergence"].continuous
     return {
         "dropout": _MOST_DROPOUT * spare,

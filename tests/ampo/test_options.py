@@ -76,16 +76,18 @@ def test_giving_everything_the_value_that_it_has_changes_nothing(agent, space):
     assert th.equal(*(weights(model.learn(3 * 4 * usual.n_steps)) for model in (usual, spelled_out)))
 
 
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
 @pytest.mark.parametrize("space", SPACES, ids=str)
-def test_no_option_or_setting_switches_another(space):
+def test_no_option_or_setting_switches_another(space, policy):
     def in_force(**options):
-        model = build(AMPO, Cue(action_space=space), **options)
+        model = build(AMPO, Cue(action_space=space), policy=policy, **options)
         shown = {option.name: getattr(model, option.name) for option in options_of(AMPO) if option.name != "settings"}
         return shown | vars(settings_of(model))
 
     usual = in_force()
     changes = [(name, {name: value}) for name, value in OTHER_VALUES.items()]
-    for name, options in changes + [(name, {"settings": {name: 0.123}}) for name in TUNED]:
+    changes += [(name, {"settings": {name: 0.123}}) for name in TUNED if name != "memory_decay" or "Lstm" in policy]
+    for name, options in changes:
         changed = {key for key, value in in_force(**options).items() if value != usual[key]}
         assert changed == ({name, "robustness"} if name == "doubly_robust" else {name})
 
@@ -161,18 +163,20 @@ def test_a_high_replay_ratio_shortens_only_the_default_traces_that_are_not_cut()
 
 def test_other_defaults_follow_a_high_replay_ratio_without_a_jump():
     def numbers(space, multiple, **options):
-        ratio = multiple * build(AMPO, Cue(action_space=space), n_steps=None).replay_ratio
+        ratio = multiple * build(AMPO, Cue(action_space=space), n_steps=None, **options).replay_ratio
         s = settings_of(build(AMPO, Cue(action_space=space), n_steps=None, replay_ratio=ratio, **options))
-        return np.array([s.n_epochs, s.divergence, s.dropout, s.pessimism, s.learning_rate])
+        return np.array([s.n_epochs, s.divergence, s.dropout, s.pessimism, s.learning_rate, s.memory_decay])
 
     table, box = SPACES
     assert (numbers(box, 0.25) == numbers(box, 1)).all() and not numbers(box, 1)[2:4].any()
     assert numbers(box, 1.001)[1:] == pytest.approx(numbers(box, 1)[1:], abs=1e-3)
-    assert numbers(box, 8) == pytest.approx([120, 0.36, 0.02, 0.75, 3e-4])
-    assert numbers(table, 8) == pytest.approx(numbers(table, 1) * [4, 1, 1, 1, 1])
-    assert (numbers(box, 8, policy="MlpLstmPolicy")[1:] == numbers(box, 1, policy="MlpLstmPolicy")[1:]).all()
+    assert numbers(box, 8) == pytest.approx([120, 0.36, 0.02, 0.75, 3e-4, 0])
+    assert numbers(table, 8) == pytest.approx(numbers(table, 1) * [4, 1, 1, 1, 1, 1])
+    assert numbers(box, 8, policy="MlpLstmPolicy") == pytest.approx([120, 0.12, 0, 0, 3e-4, 0.8])
+    assert numbers(table, 8, policy="MlpLstmPolicy") == pytest.approx([67, 0.025, 0, 0, 2e-3, 0.8])
+    assert numbers(table, 1, policy="MlpLstmPolicy")[-1] == 0
     given = {"n_epochs": 3, "learning_rate": 0.01, "settings": {"divergence": 0.05, "dropout": 0, "pessimism": 0.1}}
-    assert numbers(box, 8, **given) == pytest.approx([3, 0.05, 0, 0.1, 0.01])
+    assert numbers(box, 8, **given) == pytest.approx([3, 0.05, 0, 0.1, 0.01, 0])
 
 
 class Life(gym.Env):

@@ -80,6 +80,48 @@ def test_replayed_stretches_are_whole_and_start_from_their_stored_states(source)
     np.testing.assert_allclose(model._estimate(drawn).values, values[steps], atol=1e-4)
 
 
+@pytest.mark.parametrize("capacity", [1000, 30], ids=["with room", "wrapped"])
+@th.no_grad()
+def test_replayed_states_become_those_of_the_present_lstm(capacity):
+    model = untrained(DummyVecEnv(MAKERS))
+    model.replay_size = capacity
+    with th.enable_grad():
+        model.learn(100)
+    for weight in model.policy.lstm.parameters():
+        weight.neg_()
+
+    def error():
+        """Between each stored state and the one that the step before it leads to."""
+        steps = model.replay.everything()
+        after = model.policy.advance(steps.observations[OBSERVATION], steps.observations[STATE])[1]
+        stored = th.cat([steps.observations[STATE].roll(-1, 0)[steps.continues], steps.final_observations[STATE]])
+        assert not steps.observations[STATE][steps.episode_steps == 0].any()
+        return (stored - th.cat([after[steps.continues], after[steps.cut_short]])).abs().max()
+
+    assert error() > 0.1
+    model.replay_ratio = 100
+    with th.enable_grad():
+        model.learn(30, reset_num_timesteps=False)  # each update cuts its stretches elsewhere
+    assert error() < 1e-5
+
+
+@pytest.mark.parametrize(("step_size", "kept"), [(1, np.exp(-5 * 0.01 * 4)), (0, 1)])
+def test_the_lstm_decays_as_under_adamw_unless_the_policy_is_held(step_size, kept, monkeypatch):
+    options = {"learning_rate": 0.01, "batch_size": 32, "replay_ratio": 2, "settings": {"memory_decay": 5}}
+    model = build_incurious(AMPO, "CartPole-v1", policy="MlpLstmPolicy", step_size=step_size, **options)
+    monkeypatch.setattr("sb3_ampo.ampo.ampo.fit_critic", lambda *_: 0.0)
+    lstm = model.policy.lstm
+    lstm.bias_ih_l0.requires_grad_(False)
+    expected = {name: weight * (kept if weight.requires_grad else 1) for name, weight in lstm.named_parameters()}
+    model.learn(64)
+    th.testing.assert_close(dict(lstm.named_parameters()), expected)
+
+
+def test_memory_decay_without_memory_is_refused():
+    with pytest.raises(ValueError, match="needs a policy with memory"):
+        build(AMPO, "CartPole-v1", settings={"memory_decay": 1}).learn(64)
+
+
 def test_predict_takes_and_gives_recurrent_ppos_states():
     model = untrained(DummyVecEnv(MAKERS))
     _, state = model.predict(np.ones((3, 1)))

@@ -58,7 +58,8 @@ def test_the_twins_values_stay_when_the_inputs_statistics_move(monkeypatch):
     expected = model.twin.critic.q_taken(before, steps.choices)
     monkeypatch.setattr(type(model.twin), "fit", lambda *_: None)
     model.learn(256)
-    assert not th.allclose(after := features(steps.observations), before, atol=0.05)
+    after = features(steps.observations)
+    assert not th.allclose(after, before, atol=0.05)
     th.testing.assert_close(model.twin.critic.q_taken(after, steps.choices), expected, atol=1e-3, rtol=1e-4)
 
 
