@@ -68,8 +68,16 @@ HalfCheetah-v5: &locomotion
 
 Hopper-v5: *locomotion
 Walker2d-v5: *locomotion
-Ant-v5: *locomotion
 BipedalWalker-v3: *locomotion
+
+Ant-v5:
+  <<: *locomotion
+  # One critic overrates the upright states here. A second one and a shorter horizon keep its errors from piling up.
+  gamma: 0.985
+  settings:
+    pessimism: 0.2
+    recency: 1.5
+    entropy_floor: [0.45, 0.18]
 
 CartPoleNoVel-v1: &no_velocities
   policy: MlpLstmPolicy
