@@ -17,6 +17,7 @@ from stable_baselines3.common.save_util import load_from_zip_file, save_to_zip_f
 
 from sb3_ampo.common.extractors import channels_first, is_large_image
 from sb3_ampo.common.overrides import overrides
+from sb3_ampo.learning.settings import LITERAL_SETTINGS
 from sb3_ampo.parsing import flag
 from sb3_ampo.spaces.components import count_choices
 from sb3_ampo.spaces.observations import keyed_spaces, map_leaves
@@ -69,7 +70,7 @@ def upgrade_model(
         states["averaging"] = {"lead": _lead(fields.get("_iterates"), states["policy"])}
         if data["advantage_clip"] is None and not data["baseline"]:  # these two stood for the paper's update
             data["curiosity"] = 0.0
-            data["settings"] = {"stray_share": 0, "robustness": 0, "caution": 0, "ratio_power": 1, "averaging": 0}
+            data["settings"] = dict(LITERAL_SETTINGS)
     data = {name: value for name, value in data.items() if name not in _DROPPED} | {"format_version": FORMAT_VERSION}
     save_to_zip_file(upgraded := io.BytesIO(), data, states, variables)
     return upgraded

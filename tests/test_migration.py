@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_ampo import NPGLogLinear
+from sb3_ampo import AMPO, NPGLogLinear
 from tests.fixtures.cases import CASES, REPLAYS, SAVED_ALONE, predictions
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -102,6 +102,16 @@ def test_a_model_has_its_own_optimizer_and_all_its_state(folder, name):
     assert set(policy.optimizer.state) <= set(policy.parameters())
     for weight, state in policy.optimizer.state.items():
         assert state.get("mean", state.get("exp_avg")).shape == weight.shape
+
+
+def test_a_model_of_the_papers_update_trains_on_with_nothing_added():
+    with ZipFile(FIXTURES / "format-2" / "joint.zip") as archive, ZipFile(literal := BytesIO(), "w") as edited:
+        data = json.loads(archive.read("data")) | {"advantage_clip": None, "baseline": False}
+        for name in archive.namelist():
+            edited.writestr(name, json.dumps(data) if name == "data" else archive.read(name))
+    literal.seek(0)
+    model = AMPO.load(literal, device="cpu")
+    assert (model.settings, model.curiosity) == (AMPO.LITERAL["settings"], 0)
 
 
 @each_of(SAVED_ALONE)

@@ -38,7 +38,7 @@ from sb3_ampo.learning.normalization import Normalization
 from sb3_ampo.learning.randomness import make_generator
 from sb3_ampo.learning.recording import Recorder
 from sb3_ampo.learning.replay import Replay
-from sb3_ampo.learning.settings import TUNED, USUAL_ROLLOUT, Settings, check_settings, youth
+from sb3_ampo.learning.settings import LITERAL_SETTINGS, USUAL_ROLLOUT, Settings, check_settings, youth
 from sb3_ampo.learning.stepping import Request
 from sb3_ampo.learning.transitions import Estimates, Transitions
 from sb3_ampo.mirror_maps import MirrorMap
@@ -47,7 +47,6 @@ from sb3_ampo.schedules import ScheduleLike
 from sb3_ampo.spaces.components import Bins
 
 Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
-_DEPARTURES = ("stray_share", "robustness", "caution", "wariness", "ratio_power", "averaging", "haste", "zoom", "pessimism")
 _HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "stray_share")
 
 
@@ -79,7 +78,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         "score_decay": 0.0,
         "replay_size": 0,
         "curiosity": 0.0,
-        "settings": {name: TUNED[name].off for name in _DEPARTURES},
+        "settings": dict(LITERAL_SETTINGS),
     }
     """The options under which the target is the paper's Q + ∇h(π)/η, on the latest rollout alone."""
 

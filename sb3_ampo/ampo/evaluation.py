@@ -145,9 +145,9 @@ def estimate_q(policy: AMPOPolicy, batch: Batch, s: Settings, rng: np.random.Gen
     advantages = old.advantages(q_values)
     spread = old.advantage_spread(advantages, batch.returns - values)
     missed: th.Tensor | float = 0.0
-    if s.robustness:
+    if s.doubly_robust:
         errors = batch.returns - batch.values - (old.contrast(batch.choices) * advantages).sum((1, 2))
-        missed = s.robustness * old.sampled_q(batch.choices, errors, batch.log_ratios.exp())
+        missed = old.sampled_q(batch.choices, errors, batch.log_ratios.exp())
     advantages = clipped(old, advantages, s)
     q_values = advantages if s.baseline else old.advantages(advantages, values)
     if s.normalize_advantage and spread > 0:

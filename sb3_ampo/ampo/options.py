@@ -125,8 +125,7 @@ def default_replay_size(model: Any) -> int:
 def settings_in_force(model: Any) -> dict[str, float]:
     given = for_spare_compute(_effort(model), is_continuous(model), model.policy_class.recurrent)
     given |= FOR_STATE_TABLES if model.policy.is_table else {}
-    values = tuned_values(is_continuous(model), given | (model.settings or {}), model.steps.n_learned)
-    return values if model.doubly_robust is None else values | {"robustness": float(model.doubly_robust)}
+    return tuned_values(is_continuous(model), given | (model.settings or {}), model.steps.n_learned)
 
 
 def score_learning_rate(s: Settings, n_latest: int, is_table: bool) -> float:
@@ -148,7 +147,7 @@ def _stored_bytes(model: Any) -> int:
 
 def check_together(model: Any) -> None:
     share = uniform_share(model.action_weighting)
-    if share is None and model.settings_in_force["robustness"]:
+    if share is None and model.doubly_robust:
         raise ValueError("doubly_robust=True needs a regression at every action, so action_weighting cannot be 'taken'")
     if model.policy.layout.continuous and share not in (0, uniform_share(DEFAULT_ACTION_WEIGHTING)):
         raise ValueError(

@@ -28,6 +28,7 @@ class Settings:
     normalize_advantage: bool
     advantage_clip: float | None
     baseline: bool
+    doubly_robust: bool | None
     action_weighting: str
     max_grad_norm: float | None
     n_sampled_goal: int
@@ -42,7 +43,6 @@ class Settings:
     entropy_floor: float
     max_decay: float
     stray_share: float
-    robustness: float
     caution: float
     shrinkage: float
     dropout: float
@@ -105,8 +105,6 @@ TUNED = {
     "max_decay": Tuned(0.2, (0.22, 0.1), 0, 1),
     # The probability that the bound on a table's gaps leaves to all but the best choice, in every state.
     "stray_share": Tuned((0.1, 0.002), 4e-4, 0, 1),
-    # The share of the critic's sampled error that goes into the scores' target.
-    "robustness": Tuned(0, 0, 0, 1),
     # The joint critic's V is lowered by this many deviations of Q under the policy.
     "caution": Tuned(0, 0.25, 0, 10),
     # The critic's weight decay where the rewards are all noise.
@@ -142,6 +140,8 @@ TUNED = {
     # The half-lives of learning that a clone is credited with.
     "head_start": Tuned(0, 2, 0, 100),
 }
+_DEPARTURES = ("stray_share", "caution", "wariness", "ratio_power", "averaging", "haste", "zoom", "pessimism")
+LITERAL_SETTINGS = {name: TUNED[name].off for name in _DEPARTURES}
 # Each state of a Discrete observation is learned alone, so one that is first reached late still needs whole steps.
 FOR_STATE_TABLES = {"reach": 2}
 _MOST_DROPOUT, _MOST_FURTHER, _MOST_MEMORY_DECAY = 0.04, 4, 1.6

@@ -89,7 +89,7 @@ def test_no_option_or_setting_switches_another(space, policy):
     changes += [(name, {"settings": {name: 0.123}}) for name in TUNED if name != "memory_decay" or "Lstm" in policy]
     for name, options in changes:
         changed = {key for key, value in in_force(**options).items() if value != usual[key]}
-        assert changed == ({name, "robustness"} if name == "doubly_robust" else {name})
+        assert changed == {name}
 
 
 @pytest.fixture

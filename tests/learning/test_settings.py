@@ -52,7 +52,6 @@ ACTING = {
     "entropy_floor": (1, BOX, {"max_decay": 0.2}),
     "max_decay": (0.2, None, {"entropy_floor": 1}),
     "stray_share": (0.99, None, {}),
-    "robustness": (1, BOX, {}),
     "caution": (1, BOX, {}),
     "ratio_power": (0, None, {}),
     "averaging": (0.9, None, {}),
