@@ -72,7 +72,7 @@ BipedalWalker-v3: *locomotion
 
 Ant-v5:
   <<: *locomotion
-  # One critic overrates the upright states here. A second one and a shorter horizon keep its errors from piling up.
+  # A second critic and a shorter horizon keep the first critic's errors from piling up.
   gamma: 0.985
   settings:
     pessimism: 0.2
