@@ -81,14 +81,12 @@ def test_replayed_stretches_are_whole_and_start_from_their_stored_states(source)
 
 
 @pytest.mark.parametrize("capacity", [1000, 30], ids=["with room", "wrapped"])
-@th.no_grad()
 def test_replayed_states_become_those_of_the_present_lstm(capacity):
     model = untrained(DummyVecEnv(MAKERS))
     model.replay_size = capacity
-    with th.enable_grad():
-        model.learn(100)
+    model.learn(100)
     for weight in model.policy.lstm.parameters():
-        weight.neg_()
+        weight.data.neg_()
 
     def error():
         """Between each stored state and the one that the step before it leads to."""
@@ -100,8 +98,7 @@ def test_replayed_states_become_those_of_the_present_lstm(capacity):
 
     assert error() > 0.1
     model.replay_ratio = 100
-    with th.enable_grad():
-        model.learn(30, reset_num_timesteps=False)  # each update cuts its stretches elsewhere
+    model.learn(30, reset_num_timesteps=False)  # each update cuts its stretches elsewhere
     assert error() < 1e-5
 
 

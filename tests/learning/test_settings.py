@@ -90,6 +90,12 @@ def test_each_setting_reaches_the_update(name):
     assert not th.equal(run(value), run(ALL_OFF[name]))
 
 
+def test_doubly_robust_targets_reach_a_gaussians_update():
+    options = {"settings": ALL_OFF, "replay_ratio": 2, "n_epochs": 2, "replay_size": 1000}
+    models = (build_incurious(AMPO, PointMass(), doubly_robust=robust, **options) for robust in (True, False))
+    assert not th.equal(*(weights(model.learn(256)) for model in models))
+
+
 def test_settings_as_typed_equal_the_clean_ones():
     model = build(AMPO, Cue(), settings={" Entropy-Floor": ["7e-1", "0.1"], "averaging": "0"})
     assert model.settings == {"entropy_floor": [0.7, 0.1], "averaging": 0}
