@@ -179,12 +179,15 @@ class AMPOPolicy(ProjectionPolicy):
             before = (self.features_extractor, self.own_score_extractor, self.mlp_extractor)
             for module in filter(None, (*before, self.score_net.hidden, self.critic.hidden)):
                 module.apply(initialise)
+        self.optimizer = self.make_optimizer(self, lr_schedule(1))
+
+    def make_optimizer(self, network: nn.Module, rate: float) -> th.optim.Optimizer:
         settings = self.optimizer_kwargs
         if self.optimizer_class in (th.optim.Adam, th.optim.AdamW) and "foreach" not in settings:
             settings = {"fused": True} | settings
         if self.optimizer_class is Soap and self.is_table:
             settings = _TABLE_OPTIMIZER | settings
-        self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **settings)  # type: ignore[call-arg]
+        return self.optimizer_class(network.parameters(), lr=rate, **settings)  # type: ignore[call-arg]
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         return self.features_extractor_class(

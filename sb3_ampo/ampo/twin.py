@@ -11,7 +11,6 @@ from torch import nn
 from sb3_ampo.ampo.critic_fit import prepare, regress
 from sb3_ampo.ampo.evaluation import Batch
 from sb3_ampo.ampo.policies import AMPOPolicy, initialise
-from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.settings import Settings
 
@@ -26,10 +25,10 @@ class Twin(nn.Module):
     def __init__(self, policy: AMPOPolicy) -> None:
         super().__init__()
         self.critic = deepcopy(policy.critic).cpu().requires_grad_()
-        self.critic.hidden.apply(initialise)
+        self.critic.hidden.apply(initialise if policy.ortho_init else _reset)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
         self.to(policy.device)
-        self.optimizer = Soap(self.parameters(), 0.0)
+        self.optimizer = policy.make_optimizer(self, 0.0)
 
     def restart(self) -> None:
         self.critic.restart(self.value_moments)
@@ -52,3 +51,8 @@ class Twin(nn.Module):
         update_learning_rate(self.optimizer, s.learning_rate)
         with critic.dropping(s.dropout, fitter.rng):
             regress(critic, inputs, columns, replace(fitter, optimizer=self.optimizer, n_samples=self.n_rows(fitter, s)))
+
+
+def _reset(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        module.reset_parameters()

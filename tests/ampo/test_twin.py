@@ -94,3 +94,14 @@ def test_a_failed_update_leaves_the_twin_as_it_was():
     with pytest.raises(ValueError, match="undone"):
         model.learn(64)
     th.testing.assert_close([model.twin.state_dict(), weights(model)], [before, policy_before])
+
+
+@pytest.mark.parametrize("ortho_init", [True, False])
+def test_the_twin_follows_the_policys_options_from_other_first_weights(ortho_init):
+    options = {"ortho_init": ortho_init, "optimizer_class": th.optim.RMSprop, "optimizer_kwargs": {"alpha": 0.5}}
+    model = build_incurious(AMPO, PointMass(), policy_kwargs=options, **PESSIMIST)
+    first, second = (critic.hidden[3].weight.detach() for critic in (model.policy.critic, model.twin.critic))
+    assert not th.equal(first, second)
+    assert th.allclose(second @ second.T, 2 * th.eye(len(second)), atol=1e-4) == ortho_init
+    optimizer = model.learn(64).twin.optimizer
+    assert type(optimizer) is th.optim.RMSprop and optimizer.param_groups[0]["alpha"] == 0.5 and optimizer.state
