@@ -45,8 +45,10 @@ from sb3_ampo.mirror_maps import MirrorMap
 from sb3_ampo.parsing import flag, integer, number
 from sb3_ampo.schedules import ScheduleLike
 from sb3_ampo.spaces.components import Bins
+from sb3_ampo.spaces.observations import take
 
 Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
+_JUDGED_ROWS = 2048
 _HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "stray_share")
 
 
@@ -150,7 +152,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         if moves:
             twins = [] if self.twin.critic.is_blank else [self.twin.critic]
             policy.update_statistics(experience.likely_observations(rollout), *twins)
-            s, request = self._resolve()  # the default learning rate follows them
+            s = replace(s, learning_rate=self.lr_schedule(self._current_progress_remaining))  # the default follows them
         with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
             drawn = experience.draw(rollout, options.rows_to_replay(self, n_latest))
             self._forget_stale_values(drawn, s)
@@ -167,8 +169,11 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         batch = self._fit_critic(batch, n_latest, s, hold_policy=not _moves(request, s))  # the states of v_t
         q = self.drive.steer(estimate_q(self.policy, batch, s, self.rng), batch, n_latest, s, self.rng, self.logger)  # Q^t
         step = self.steps.choose(request, batch.old, q.values, q.spread, s.reach)  # η_t
-        new_scores = self._step(batch, q, step.size, n_latest, s, anchor) if step.size > 0 else batch.old.scores
-        self.steps.review(self.logger, step, batch.old, new_scores)
+        # A share of the states tells how far the policy has moved. Without replay, all of them count.
+        judged = slice(None, None, -(-len(batch) // max(n_latest, _JUDGED_ROWS)))
+        old = batch.old.rows(judged)
+        new_scores = self._step(batch, q, step.size, n_latest, s, anchor, judged) if step.size > 0 else old.scores
+        self.steps.review(self.logger, step, old, new_scores)
         self._n_updates += s.n_epochs
 
     def _forget_stale_values(self, drawn: Transitions, s: Settings) -> None:
@@ -275,8 +280,10 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         self.twin.fit(policy, batch, fitter, s)
         return batch
 
-    def _step(self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings, anchor: Anchor) -> th.Tensor:
-        """Fit the score network to the mirror step's target, and return its new scores."""
+    def _step(
+        self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings, anchor: Anchor, judged: slice
+    ) -> th.Tensor:
+        """Fit the score network to the mirror step's target, and return its new scores at the ``judged`` rows."""
         policy, old = self.policy, batch.old
         targets, decay = old.target(q, step_size, s)
         targets, weights = anchor(targets, batch), old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
@@ -287,8 +294,9 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         )
         with policy.in_training():
             self.logger.record("train/loss", self._fit_scores(fitter, score, inputs, batch, targets, weights))
-        scores = policy.over_all(score, inputs)
-        self.logger.record("train/regression_error", (weights * (scores - targets).double() ** 2).sum().item() / step_size**2)
+        scores = policy.over_all(score, take(inputs, judged))
+        error = (weights[judged] * (scores - targets[judged]).double() ** 2).sum() / old.state_weights[judged].sum()
+        self.logger.record("train/regression_error", error.item() / step_size**2)
         self.logger.record("train/score_decay", decay)
         return scores
 

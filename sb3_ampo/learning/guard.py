@@ -1,5 +1,6 @@
 """An update either completes with finite weights, or changes nothing."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -40,15 +41,14 @@ def rollback_on_failure(model: Any) -> Iterator[None]:
     states = [state for optimizer in optimizers for state in optimizer.state.values()]
     mappings = [vars(model), *states, *([] if logger is None else [logger.name_to_value, logger.name_to_excluded])]
     mappings += [mapping for optimizer in optimizers for mapping in (optimizer.state, *optimizer.param_groups)]
-    weights = [w.data for part in parts if isinstance(part, th.nn.Module) for w in (*part.parameters(), *part.buffers())]
+    weights = [weight for part in parts if isinstance(part, th.nn.Module) for weight in part.state_dict().values()]
     tensors = weights + [value for state in states for value in state.values() if isinstance(value, th.Tensor)]
     entries, backups = [dict(mapping) for mapping in mappings], [tensor.clone() for tensor in tensors]
     generator = model.rng.bit_generator.state
     try:
         yield
-        # A sum is the quickest test. Infinite bounds are among the buffers that no state holds.
-        learned = [w for part in parts if isinstance(part, th.nn.Module) for w in part.state_dict().values()]
-        if not all(weight.sum(dtype=th.float64).isfinite() for weight in learned if weight.is_floating_point()):
+        # A sum is the quickest test.
+        if not all(math.isfinite(weight.sum(dtype=th.float64)) for weight in weights if weight.is_floating_point()):
             raise ValueError(NON_FINITE_UPDATE)
     except BaseException:
         for tensor, backup in zip(tensors, backups, strict=True):
