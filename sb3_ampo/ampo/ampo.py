@@ -49,7 +49,7 @@ from sb3_ampo.spaces.observations import take
 
 Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
 _JUDGED_ROWS = 2048
-_HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "stray_share")
+_HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "sampled_decay", "stray_share")
 
 
 def _unanchored(targets: th.Tensor, batch: Batch) -> th.Tensor:
@@ -359,7 +359,8 @@ class AMPO(NeuralMirrorDescent):
     :param score_decay: the share of the old scores that each update drops. None solves for the share that holds the entropy
     :param normalize_advantage: divide Q by the advantages' spread
     :param advantage_clip: in units of the critic's own spread; None for no clipping
-    :param doubly_robust: add the critic's sampled error to the target, which trades its bias for noise
+    :param doubly_robust: add the critic's sampled error to the target, which trades its bias for noise.
+        None adds a share of it in long runs with discrete actions
     :param baseline: take per-state constants out of the target
     :param action_weighting: the regression's weights: ``"taken"``, ``"policy"``, ``"uniform"`` or ``"mixture:x"``
     :param state_weighting: ``"visits"``, or ``"discounted"`` by γ to the power of the step in the episode

@@ -1,5 +1,6 @@
 """Policy evaluation: from a batch of experience to Q^t at every action, for any kind of critic."""
 
+import math
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -144,15 +145,28 @@ def estimate_q(policy: AMPOPolicy, batch: Batch, s: Settings, rng: np.random.Gen
     values, q_values = policy.critic.action_values(policy.critic_inputs(batch.features), old, rng)
     advantages = old.advantages(q_values)
     spread = old.advantage_spread(advantages, batch.returns - values)
-    missed: th.Tensor | float = 0.0
-    if s.doubly_robust:
-        errors = batch.returns - batch.values - (old.contrast(batch.choices) * advantages).sum((1, 2))
-        missed = old.sampled_q(batch.choices, errors, batch.log_ratios.exp())
+    missed, least_decay = _sampled_error(batch, advantages, s)
     advantages = clipped(old, advantages, s)
     q_values = advantages if s.baseline else old.advantages(advantages, values)
     if s.normalize_advantage and spread > 0:
-        return QEstimate(q_values / spread, missed / spread, 1.0, spread)
-    return QEstimate(q_values, missed, spread)
+        return QEstimate(q_values / spread, missed / spread, 1.0, spread, least_decay)
+    return QEstimate(q_values, missed, spread, 1.0, least_decay)
+
+
+def _sampled_error(batch: Batch, advantages: th.Tensor, s: Settings) -> tuple[th.Tensor | float, float]:
+    """What the target takes of the returns' difference from the critic, and the least decay that goes with it.
+
+    Left to the default, it takes less where the noise would drown the advantages, as it does when one step matters little.
+    """
+    if not (s.doubly_robust or s.sampling):
+        return 0.0, 0.0
+    old = batch.old
+    errors = batch.returns - batch.values - (old.contrast(batch.choices) * advantages).sum((1, 2))
+    missed = old.sampled_q(batch.choices, errors, batch.log_ratios.exp())
+    if s.doubly_robust:
+        return missed, 0.0
+    share = min(s.sampling * (old.spread(advantages) / (old.spread(missed) or math.inf)) ** 2, 1.0)
+    return share * missed, share * s.sampled_decay
 
 
 def clipped(old: Head, advantages: th.Tensor, s: Settings) -> th.Tensor:

@@ -42,6 +42,8 @@ class Settings:
     haste: float
     entropy_floor: float
     max_decay: float
+    sampling: float
+    sampled_decay: float
     stray_share: float
     caution: float
     shrinkage: float
@@ -103,6 +105,10 @@ TUNED = {
     "entropy_floor": Tuned((0.5, 0.05), (0.6, 0.18), 0, 1),
     # The most that one update gives up to hold the entropy floor. Where Q is sharply peaked, a Gaussian narrows past it.
     "max_decay": Tuned(0.2, (0.22, 0.1), 0, 1),
+    # The share of the critic's sampled error that the target takes, as a multiple of the critic's variance over the error's.
+    "sampling": Tuned(8, 0, 0, 1e18),
+    # The least decay of the scores where that share is 1. Without any, the samples' noise would add up in them.
+    "sampled_decay": Tuned(0.01, 0.01, 0, 1),
     # The probability that the bound on a table's gaps leaves to all but the best choice, in every state.
     "stray_share": Tuned((0.1, 0.002), 4e-4, 0, 1),
     # The joint critic's V is lowered by this many deviations of Q under the policy.
@@ -140,12 +146,13 @@ TUNED = {
     # The half-lives of learning that a clone is credited with.
     "head_start": Tuned(0, 2, 0, 100),
 }
-_DEPARTURES = ("stray_share", "caution", "wariness", "ratio_power", "averaging", "haste", "zoom", "pessimism")
+_DEPARTURES = ("stray_share", "caution", "wariness", "ratio_power", "averaging", "haste", "zoom", "pessimism", "sampling")
 LITERAL_SETTINGS = {name: TUNED[name].off for name in _DEPARTURES}
 # Each state of a Discrete observation is learned alone, so one that is first reached late still needs whole steps.
 FOR_STATE_TABLES = {"reach": 2}
 _MOST_DROPOUT, _MOST_FURTHER, _MOST_MEMORY_DECAY = 0.04, 4, 1.6
 _GROWN_UP = 6  # half-lives, after which the moving settings have all but arrived
+_TOO_YOUNG_TO_SAMPLE = 2  # half-lives. `sampling` comes in over the next one
 
 
 def for_spare_compute(effort: float, continuous: bool, recurrent: bool) -> dict[str, Any]:
@@ -189,6 +196,8 @@ def tuned_values(continuous: bool, given: dict[str, Any], steps_learned: int) ->
     values = {name: value[1] + (value[0] - value[1]) * left if _is_pair(value) else value for name, value in values.items()}
     if "entropy_floor" not in given:
         values["entropy_floor"] /= calming(values, steps_learned)
+    # The samples' noise would slow a young run, and the critic's bias is what stops an old one.
+    values["sampling"] *= min(max(steps_learned / values["half_life"] - _TOO_YOUNG_TO_SAMPLE, 0), 1)
     return values
 
 

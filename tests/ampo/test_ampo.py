@@ -47,6 +47,19 @@ def test_a_doubly_robust_step_survives_a_wrong_critic(doubly_robust, monkeypatch
         assert error < 0.04 if doubly_robust else error > 0.15  # sampling noise is up to 0.015
 
 
+@pytest.mark.parametrize(("sampling", "half_lives", "share"), [(1, 9, 0.5), (1, 2.5, 0.25), (1, 2, 0), (8, 9, 1), (0, 9, 0)])
+def test_an_old_run_takes_the_sampled_error_as_far_as_the_advantages_stand_out(sampling, half_lives, share, monkeypatch):
+    # With no rewards, the advantages are all error. With three actions, the samples have twice their variance.
+    error = np.array([1.0, 0.0, -1.0])
+    options = {"action_weighting": "uniform", "step_size": 1.0, "replay_ratio": 1, "n_steps": 4000, "batch_size": 4000}
+    model = with_exact_critic(AMPO, bandit([0.0] * 3), monkeypatch, error, learning_rate=0.5, n_epochs=40, **options)
+    model.settings = model.settings | {"sampling": sampling, "sampled_decay": 0.1, "entropy_floor": 0, "half_life": 1000}
+    model.score_decay = None
+    model.steps.steps_learned.fill_(1000 * half_lives)
+    np.testing.assert_allclose(model.learn(1).action_probabilities(0), special.softmax((1 - share) * error), atol=0.02)
+    assert model.logger.name_to_value["train/score_decay"] == pytest.approx(0.1 * share, abs=0.003)
+
+
 @pytest.mark.parametrize(("agent", "spec"), [(AMPO, "entropy"), (AMPO, "l2"), (MDPO, "entropy")])
 def test_doubly_robust_targets_learn_under_masks(agent, spec):
     model = build(

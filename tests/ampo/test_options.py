@@ -44,6 +44,16 @@ def test_doubly_robust_targets_refuse_a_regression_on_taken_actions():
         build(AMPO, Cue(), doubly_robust=True, action_weighting="taken")
 
 
+@pytest.mark.parametrize("options", [{"doubly_robust": False}, {"doubly_robust": True}, {"action_weighting": "taken"}])
+def test_sampling_gives_way_to_the_options_that_rule_it_out_unless_it_was_asked_for(options):
+    def sampling(**options):
+        return build(AMPO, Cue(), settings={"half_life": 1}, **options).learn(64).settings_in_force["sampling"]
+
+    assert sampling(**options) == 0 < sampling()
+    with pytest.raises(ValueError, match="sampling"):
+        build(AMPO, Cue(), settings={"sampling": 1}, **options)
+
+
 def test_assigned_options_that_clash_are_refused_before_any_step():
     model = build(AMPO, Cue(), doubly_robust=True)
     model.action_weighting = "taken"

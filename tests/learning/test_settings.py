@@ -58,6 +58,8 @@ ACTING = {
     "dropout": (0.1, BOX, {}),
     "pessimism": (1, BOX, {}),
     "recency": (5, None, {}),
+    "sampling": (8, BOX, {"half_life": 1}),
+    "sampled_decay": (0.1, BOX, {"sampling": 8, "half_life": 1}),
 }
 ALL_OFF = {name: tuned.off for name, tuned in TUNED.items() if tuned.off is not None}
 

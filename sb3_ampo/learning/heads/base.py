@@ -21,6 +21,7 @@ class QEstimate(NamedTuple):
     sampled_error: th.Tensor | float  # what makes it doubly robust, if that is wanted
     spread: float  # the typical size of an advantage
     unit: float = 1.0  # in rewards
+    least_decay: float = 0.0  # of the scores, for the noise of the sampled error
 
 
 @dataclass

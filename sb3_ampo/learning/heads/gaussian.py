@@ -64,7 +64,7 @@ class GaussianHead(Head):
         if s.score_decay is None:
             # Each entry has its own floor, or one that the env ignores would take the others' share.
             shortfall = (s.entropy_floor * self.extent).log() - self.state_weights @ log_sigma
-            widening = shortfall.clamp(0, _widening(s.max_decay))
+            widening = shortfall.clamp(max=_widening(s.max_decay)).clamp(min=_widening(q.least_decay))
         else:
             widening = th.full_like(self.extent, _widening(s.score_decay))
         log_sigma = (self._not_too_narrow(log_sigma) + widening).clamp(*((limit * self.extent).log() for limit in _DEVIATIONS))

@@ -113,7 +113,7 @@ class TableHead(Head):
 
         few, decay = self.rows(slice(_DECAY_ROWS)), s.score_decay
         if decay is None:
-            decay = solve_decay(few, partial(decayed, few), s.entropy_floor, s.max_decay)
+            decay = max(solve_decay(few, partial(decayed, few), s.entropy_floor, s.max_decay), q.least_decay)
         targets = decayed(self, decay)
         if s.stray_share > 0:
             targets = bound_gaps(self, targets, self.widest_gap(s.stray_share))
