@@ -139,9 +139,12 @@ def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
     widest = batch.old.advantages(q.values).abs().flatten(1).amax(1)
     if not widest.any():
         return 1.0
-    typical, steps, layout = batch.values.median(), batch.backup.steps, batch.old.layout
+    steps, layout = batch.backup.steps, batch.old.layout
+    rarity = (steps.rewards[:_JUDGED_ROWS] <= 0).float().mean().item() ** _RARE_STEPS
+    if not rarity:
+        return 0.0
+    typical = batch.values.median()
     contrast = (batch.values - typical).abs().median() + typical.clamp(min=0)
     guidance = (contrast / (q.unit * widest[widest > 0].median())).item()
     actions = layout.entries(layout.to_env(steps.choices[:_JUDGED_ROWS])) if is_continuous(layout.space) else None
-    rarity = (steps.rewards[:_JUDGED_ROWS] <= 0).float().mean().item() ** _RARE_STEPS
     return rarity * _poverty(steps.rewards[:_JUDGED_ROWS], actions) ** 4 / (1 + min(guidance / s.guidance, 1e6) ** 4)

@@ -28,6 +28,8 @@ def allow_for_noise(critic: Critic, batch: Batch, n_latest: int, s: Settings) ->
 
     The critic's weights decay, and its targets move toward those of one step, which hold the noise of only one reward.
     """
+    if not (s.shrinkage or s.wariness):
+        return 1.0
     noise = reward_noise(critic, batch, n_latest)
     decay_weights(critic.parameters(), s.shrinkage * noise, n_latest, s)
     batch.returns.lerp_(batch.one_step_returns, s.wariness * noise)
