@@ -37,7 +37,7 @@ Pendulum-v1:
   n_envs: 4
   gamma: 0.95
 
-MinAtar/SpaceInvaders-v1: &minatar
+MinAtar/Breakout-v1: &minatar
   policy: MlpPolicy
   n_timesteps: !!float 1e6
   # Long rollouts and sampled returns, since the critic's errors would steer the policy in so long a run.
@@ -51,7 +51,7 @@ MinAtar/SpaceInvaders-v1: &minatar
   gae_lambda: 0.75
   doubly_robust: true
   curiosity: 0
-  settings:
+  settings: &minatar_settings
     half_life: 280000
     divergence: [0.007, 0.003]
     reach: 1.5
@@ -60,7 +60,13 @@ MinAtar/SpaceInvaders-v1: &minatar
     max_decay: 0.1
     stray_share: !!float 1e-5
 
-MinAtar/Breakout-v1: *minatar
+MinAtar/SpaceInvaders-v1:
+  <<: *minatar
+  settings:
+    <<: *minatar_settings
+    # The old scores decay slowly, and to the end of the run.
+    entropy_floor: [0.8, 0.5]
+    max_decay: 0.05
 
 HalfCheetah-v5: &locomotion
   policy: MlpPolicy

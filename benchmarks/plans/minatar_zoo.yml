@@ -1,4 +1,4 @@
-# The games, seeds and budget of minatar.yml, under their entry in zoo_configs/ampo.yml.
+# The games, seeds and budget of minatar.yml, under their entries in zoo_configs/ampo.yml.
 first_seed: 200
 seeds: 3
 timesteps: 1_000_000
