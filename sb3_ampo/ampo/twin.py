@@ -28,7 +28,7 @@ class Twin(nn.Module):
         self.critic.hidden.apply(initialise if policy.ortho_init else _reset)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
         self.to(policy.device)
-        self.optimizer = policy.make_optimizer(self, 0.0)
+        self.optimizer = policy.make_optimizer(self, policy.optimizer.param_groups[0]["lr"])
 
     def restart(self) -> None:
         self.critic.restart(self.value_moments)
