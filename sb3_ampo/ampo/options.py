@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import flatdim
 
+from sb3_ampo.ampo.evaluation import may_sample
 from sb3_ampo.common.buffers import MIN_STEPS_PER_ENV, bytes_per_step, check_memory
 from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING, uniform_share
 from sb3_ampo.learning.replay import STRETCH
@@ -126,13 +127,7 @@ def default_replay_size(model: Any) -> int:
 def settings_in_force(model: Any) -> dict[str, float]:
     given = for_spare_compute(_effort(model), is_continuous(model), model.policy_class.recurrent)
     given |= FOR_STATE_TABLES if model.policy.is_table else {}
-    given |= {} if _may_sample(model) else {"sampling": 0}
     return tuned_values(is_continuous(model), given | (model.settings or {}), model.steps.n_learned)
-
-
-def _may_sample(model: Any) -> bool:
-    """Whether the setting ``sampling`` has a say."""
-    return model.doubly_robust is None and uniform_share(model.action_weighting) is not None
 
 
 def score_learning_rate(s: Settings, n_latest: int, is_table: bool) -> float:
@@ -156,7 +151,7 @@ def check_together(model: Any) -> None:
     share = uniform_share(model.action_weighting)
     if share is None and model.doubly_robust:
         raise ValueError("doubly_robust=True needs a regression at every action, so action_weighting cannot be 'taken'")
-    if np.any((model.settings or {}).get("sampling")) and not _may_sample(model):
+    if np.any((model.settings or {}).get("sampling")) and not may_sample(model):
         raise ValueError("settings['sampling'] needs doubly_robust=None, and an action_weighting other than 'taken'")
     if model.policy.layout.continuous and share not in (0, uniform_share(DEFAULT_ACTION_WEIGHTING)):
         raise ValueError(

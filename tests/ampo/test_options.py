@@ -46,10 +46,11 @@ def test_doubly_robust_targets_refuse_a_regression_on_taken_actions():
 
 @pytest.mark.parametrize("options", [{"doubly_robust": False}, {"doubly_robust": True}, {"action_weighting": "taken"}])
 def test_sampling_gives_way_to_the_options_that_rule_it_out_unless_it_was_asked_for(options):
-    def sampling(**options):
-        return build(AMPO, Cue(), settings={"half_life": 1}, **options).learn(64).settings_in_force["sampling"]
+    def samples(**options):
+        models = (build(AMPO, Cue(), settings={"half_life": 1} | off, **options) for off in ({}, {"sampling": 0}))
+        return not th.equal(*(weights(model.learn(192)) for model in models))
 
-    assert sampling(**options) == 0 < sampling()
+    assert samples() and not samples(**options)
     with pytest.raises(ValueError, match="sampling"):
         build(AMPO, Cue(), settings={"sampling": 1}, **options)
 
@@ -89,16 +90,18 @@ def test_giving_everything_the_value_that_it_has_changes_nothing(agent, space):
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_no_option_or_setting_switches_another(space, policy):
-    def in_force(**options):
+    def in_force(steps_learned, **options):
         model = build(AMPO, Cue(action_space=space), policy=policy, **options)
+        model.steps.steps_learned.fill_(steps_learned)
         shown = {option.name: getattr(model, option.name) for option in options_of(AMPO) if option.name != "settings"}
         return shown | vars(settings_of(model))
 
-    usual = in_force()
+    usual = {age: in_force(age) for age in (0, 200_000)}
     changes = [(name, {name: value}) for name, value in OTHER_VALUES.items()]
     changes += [(name, {"settings": {name: 0.123}}) for name in TUNED if name != "memory_decay" or "Lstm" in policy]
     for name, options in changes:
-        changed = {key for key, value in in_force(**options).items() if value != usual[key]}
+        age = 200_000 if name in ("sampling", "doubly_robust", "action_weighting") else 0  # a young run does not sample
+        changed = {key for key, value in in_force(age, **options).items() if value != usual[age][key]}
         assert changed == {name}
 
 
