@@ -58,7 +58,7 @@ def reference() -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, tuple):
-        return " → ".join(map(_cell, value))
+        return " → ".join(map(_cell, value[:2])) + "".join(f", after {wait}" for wait in value[2:])
     return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:g}"
 
 

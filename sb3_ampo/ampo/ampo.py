@@ -45,10 +45,8 @@ from sb3_ampo.mirror_maps import MirrorMap
 from sb3_ampo.parsing import flag, integer, number
 from sb3_ampo.schedules import ScheduleLike
 from sb3_ampo.spaces.components import Bins
-from sb3_ampo.spaces.observations import take
 
 Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
-_JUDGED_ROWS = 2048
 _HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "sampled_decay", "stray_share")
 
 
@@ -169,11 +167,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         batch = self._fit_critic(batch, n_latest, s, hold_policy=not _moves(request, s))  # the states of v_t
         q = self.drive.steer(estimate_q(self.policy, batch, s, self.rng), batch, n_latest, s, self.rng, self.logger)  # Q^t
         step = self.steps.choose(request, batch.old, q.values, q.spread, s.reach)  # η_t
-        # A share of the states tells how far the policy has moved. Without replay, all of them count.
-        judged = slice(None, None, -(-len(batch) // max(n_latest, _JUDGED_ROWS)))
-        old = batch.old.rows(judged)
-        new_scores = self._step(batch, q, step.size, n_latest, s, anchor, judged) if step.size > 0 else old.scores
-        self.steps.review(self.logger, step, old, new_scores)
+        new_scores = self._step(batch, q, step.size, n_latest, s, anchor) if step.size > 0 else batch.old.scores
+        self.steps.review(self.logger, step, batch.old, new_scores)
         self._n_updates += s.n_epochs
 
     def _forget_stale_values(self, drawn: Transitions, s: Settings) -> None:
@@ -270,20 +265,20 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         """Fit the critic, and give as many of the rows as the fits that follow will see, with their features renewed."""
         policy = self.policy
         fitter = self._fitter(s.replay_ratio * n_latest, s.learning_rate, s, policy.run_length)
+        if s.pessimism:
+            self.twin.catch_up(policy)
         if isinstance(policy, MlpLstmPolicy) and not hold_policy:
             decay_weights(policy.lstm.parameters(), s.memory_decay, n_latest, s)
         self.logger.record("train/value_loss", fit_critic(policy, batch, fitter, hold_policy, s))
         self.logger.record("train/learning_rate", s.learning_rate)
-        batch = batch.thinned(n_latest, max(s.n_epochs * n_latest, Twin.n_rows(fitter, s)), self.rng, policy.run_length)
+        batch = batch.thinned(n_latest, math.ceil(max(s.n_epochs, Twin.n_epochs(s)) * n_latest), self.rng, policy.run_length)
         if not policy.features_are_fixed:
             batch = replace(batch, features=policy.over_all(policy.critic_features, batch.observations))
-        self.twin.fit(policy, batch, fitter, s)
+        self.twin.fit(policy, batch, fitter, n_latest, s)
         return batch
 
-    def _step(
-        self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings, anchor: Anchor, judged: slice
-    ) -> th.Tensor:
-        """Fit the score network to the mirror step's target, and return its new scores at the ``judged`` rows."""
+    def _step(self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings, anchor: Anchor) -> th.Tensor:
+        """Fit the score network to the mirror step's target, and return its new scores."""
         policy, old = self.policy, batch.old
         targets, decay = old.target(q, step_size, s)
         targets, weights = anchor(targets, batch), old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
@@ -294,8 +289,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         )
         with policy.in_training():
             self.logger.record("train/loss", self._fit_scores(fitter, score, inputs, batch, targets, weights))
-        scores = policy.over_all(score, take(inputs, judged))
-        error = (weights[judged] * (scores - targets[judged]).double() ** 2).sum() / old.state_weights[judged].sum()
+        scores = policy.over_all(score, inputs)
+        error = (weights * (scores - targets).double() ** 2).sum()
         self.logger.record("train/regression_error", error.item() / step_size**2)
         self.logger.record("train/score_decay", decay)
         return scores
@@ -367,7 +362,7 @@ class AMPO(NeuralMirrorDescent):
     :param replay_size: steps of recent experience to keep
     :param n_sampled_goal: for each replayed step, how many are replayed with a goal that their episode reached later
     :param n_bins: puts a Box action on a grid, with this many values for every entry, or one number for each
-    :param settings: any other tuned number by its name, such as ``{"averaging": 0}``. A pair moves from one to the other
+    :param settings: any other tuned number by its name, such as ``{"averaging": 0}``. A list gives a course over the run
     """
 
     algorithm_name = "AMPO"

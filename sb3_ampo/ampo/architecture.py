@@ -75,7 +75,8 @@ def default_widths(
     """
     n_inputs, joint = spaces.flatdim(observation_space), architecture.critic == "joint"
     if joint:
-        width = np.clip(128 * ((n_inputs + len(architecture.sizes)) / 24) ** 0.25, 64, 256)
+        size = (n_inputs + len(architecture.sizes)) / 24
+        width = np.clip(128 * min(size**0.25, size**0.15), 64, 256)  # two wide critics take most of an update's time
     else:
         width = np.clip(32 * n_inputs**0.5, 64, 128)
     critic, scores = [8 * round(width / 8)] * 2, [max(8 * round(width / 16), 64)] * 2

@@ -154,17 +154,13 @@ def estimate_q(policy: AMPOPolicy, batch: Batch, s: Settings, rng: np.random.Gen
     return QEstimate(q_values, missed, spread, 1.0, least_decay)
 
 
-def may_sample(options: Any) -> bool:
-    """Whether the setting ``sampling`` has a say, under the options of a model or of an update."""
-    return options.doubly_robust is None and uniform_share(options.action_weighting) is not None
-
-
 def _sampled_error(batch: Batch, advantages: th.Tensor, s: Settings) -> tuple[th.Tensor | float, float]:
     """What the target takes of the returns' difference from the critic, and the least decay that goes with it.
 
     Left to the default, it takes less where the noise would drown the advantages, as it does when one step matters little.
     """
-    if not (s.doubly_robust or (s.sampling and may_sample(s))):
+    wanted = s.sampling if s.doubly_robust is None else s.doubly_robust
+    if not wanted or uniform_share(s.action_weighting) is None:
         return 0.0, 0.0
     old = batch.old
     errors = batch.returns - batch.values - (old.contrast(batch.choices) * advantages).sum((1, 2))

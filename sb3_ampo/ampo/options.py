@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import flatdim
 
-from sb3_ampo.ampo.evaluation import may_sample
 from sb3_ampo.common.buffers import MIN_STEPS_PER_ENV, bytes_per_step, check_memory
 from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING, uniform_share
 from sb3_ampo.learning.replay import STRETCH
@@ -151,7 +150,8 @@ def check_together(model: Any) -> None:
     share = uniform_share(model.action_weighting)
     if share is None and model.doubly_robust:
         raise ValueError("doubly_robust=True needs a regression at every action, so action_weighting cannot be 'taken'")
-    if np.any((model.settings or {}).get("sampling")) and not may_sample(model):
+    asks_to_sample = np.ravel((model.settings or {}).get("sampling", 0))[:2].any()
+    if asks_to_sample and (share is None or model.doubly_robust is not None):
         raise ValueError("settings['sampling'] needs doubly_robust=None, and an action_weighting other than 'taken'")
     if model.policy.layout.continuous and share not in (0, uniform_share(DEFAULT_ACTION_WEIGHTING)):
         raise ValueError(

@@ -4,6 +4,7 @@ import math
 from copy import deepcopy
 from dataclasses import replace
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.utils import update_learning_rate
 from torch import nn
@@ -14,11 +15,11 @@ from sb3_ampo.ampo.policies import AMPOPolicy, initialise
 from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.settings import Settings
 
-_SHARE_OF_ROWS = 0.5
+_LEAST_SHARE_OF_ROWS = 0.25
 
 
 class Twin(nn.Module):
-    """It learns the same returns from other first weights, so the two agree on the data and differ away from it."""
+    """It learns the same returns by other gradient steps, so the two agree on the data and differ away from it."""
 
     value_moments: th.Tensor
 
@@ -34,11 +35,17 @@ class Twin(nn.Module):
         self.critic.restart(self.value_moments)
 
     @staticmethod
-    def n_rows(fitter: Fitter, s: Settings) -> int:
-        """That it is to be fitted on, given the critic's ``fitter``."""
-        return math.ceil(_SHARE_OF_ROWS * fitter.n_samples) if s.pessimism else 0
+    def n_epochs(s: Settings) -> float:
+        """The rows that it fits for each env step: those that the scores fit, unless it would then lag far behind."""
+        return np.clip(s.n_epochs, _LEAST_SHARE_OF_ROWS * s.replay_ratio, s.replay_ratio).item() if s.pessimism else 0
 
-    def fit(self, policy: AMPOPolicy, batch: Batch, fitter: Fitter, s: Settings) -> None:
+    def catch_up(self, policy: AMPOPolicy) -> None:
+        """If it joins a critic that has learned already, start as a copy. Its ignorance would pull all good values down."""
+        if self.critic.is_blank and not policy.critic.is_blank:
+            self.critic.load_state_dict(policy.critic.state_dict())
+            self.value_moments.copy_(policy.value_moments)
+
+    def fit(self, policy: AMPOPolicy, batch: Batch, fitter: Fitter, n_latest: int, s: Settings) -> None:
         """It trains no extractor, so the batch must hold the features as the critic's fit has left them."""
         critic = self.critic
         if not s.pessimism:
@@ -49,8 +56,9 @@ class Twin(nn.Module):
             inputs = policy.critic_inputs(batch.features)
         columns = prepare(critic, self.value_moments, lambda rows: inputs[rows], batch, s)
         update_learning_rate(self.optimizer, s.learning_rate)
+        fitter = replace(fitter, optimizer=self.optimizer, n_samples=math.ceil(self.n_epochs(s) * n_latest))
         with critic.dropping(s.dropout, fitter.rng):
-            regress(critic, inputs, columns, replace(fitter, optimizer=self.optimizer, n_samples=self.n_rows(fitter, s)))
+            regress(critic, inputs, columns, fitter)
 
 
 def _reset(module: nn.Module) -> None:

@@ -6,6 +6,7 @@ follows from an env's name or from the budget, so a run may be cut into pieces, 
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from sb3_ampo.parsing import number, refuse_unknown
@@ -64,7 +65,7 @@ class Settings:
     guidance: float
 
 
-Value = float | tuple[float, float]  # a pair moves from the first number to the second
+Value = float | tuple[float, ...]  # a number, or a course as `_value_at` reads it
 
 
 class Tuned(NamedTuple):
@@ -106,7 +107,8 @@ TUNED = {
     # The most that one update gives up to hold the entropy floor. Where Q is sharply peaked, a Gaussian narrows past it.
     "max_decay": Tuned(0.2, (0.22, 0.1), 0, 1),
     # The share of the critic's sampled error that the target takes, as a multiple of the critic's variance over the error's.
-    "sampling": Tuned(8, 0, 0, 1e18),
+    # The samples' noise would slow a young run, and the critic's bias is what stops an old one.
+    "sampling": Tuned((0, 8, 2), 0, 0, 1e18),
     # The least decay of the scores where that share is 1. Without any, the samples' noise would add up in them.
     "sampled_decay": Tuned(0.01, 0.01, 0, 1),
     # The probability that the bound on a table's gaps leaves to all but the best choice, in every state.
@@ -119,16 +121,16 @@ TUNED = {
     "wariness": Tuned(0, 0.92, 0, 0.999),
     # The share of the critic's hidden units that its fit drops. It rises with `replay_ratio`, against learning rows by heart.
     "dropout": Tuned(0, 0, 0, 0.9),
-    # The share of the way that V goes down to a second critic's, where that is lower. It rises with `replay_ratio` too.
-    "pessimism": Tuned(0, 0, 0, 1),
-    # The weight decay of an LSTM, which rises with `replay_ratio` as well. Large weights let it learn sequences by heart.
+    # The share of the way that V goes down to a second critic's, where that is lower. In a young run it hides rare rewards.
+    "pessimism": Tuned(0, (0, 0.4, 1), 0, 1),
+    # The weight decay of an LSTM, which rises with `replay_ratio` too. Large weights let it learn sequences by heart.
     "memory_decay": Tuned(0, 0, 0, 1e3),
     # Retrace's importance ratio is raised to this power, which lengthens the traces.
     "ratio_power": Tuned(1, (0, 0.15), 1, 1),
     # The share of the acting policy that outlasts 256 steps.
     "averaging": Tuned(0, (0, 0.85), 0, 0.999),
     # How much replay favours recent rows: their age is a uniform draw to the power of 1 plus this.
-    "recency": Tuned(1, 0.5, 0, 100),
+    "recency": Tuned(1, (0.5, 1.5, 1), 0, 100),
     # How quickly replay gives up old rows that the latest rollout contradicts.
     "forgetting": Tuned(1, 1, 0, 1),
     # Curiosity is halved where a typical state's value stands out by this many advantages.
@@ -152,52 +154,51 @@ LITERAL_SETTINGS = {name: TUNED[name].off for name in _DEPARTURES}
 FOR_STATE_TABLES = {"reach": 2}
 _MOST_DROPOUT, _MOST_FURTHER, _MOST_MEMORY_DECAY = 0.04, 4, 1.6
 _GROWN_UP = 6  # half-lives, after which the moving settings have all but arrived
-_TOO_YOUNG_TO_SAMPLE = 2  # half-lives. `sampling` comes in over the next one
 
 
 def for_spare_compute(effort: float, continuous: bool, recurrent: bool) -> dict[str, Any]:
     """The defaults at a ``replay_ratio`` of effort³ times the usual one.
 
     A closer critic can bear longer steps. With memory or discrete actions, those learn worse.
+    They also narrow a Gaussian faster, so it takes more decay to hold its floor.
     """
     spare = 1 - 1 / effort
     if recurrent:
         return {"memory_decay": _MOST_MEMORY_DECAY * spare}
     if not continuous:
         return {}
-    usual: Any = TUNED["divergence"].continuous
+    usual: dict[str, Any] = {name: tuned.continuous for name, tuned in TUNED.items()}
+    further, (*pessimism, wait) = 1 + _MOST_FURTHER * spare, usual["pessimism"]
     return {
         "dropout": _MOST_DROPOUT * spare,
-        "pessimism": 1 - effort**-2,
-        "divergence": [end * (1 + _MOST_FURTHER * spare) for end in usual],
+        "pessimism": [*(end + (1 - end) * (1 - effort**-2) for end in pessimism), wait],
+        "divergence": [end * further for end in usual["divergence"]],
+        "max_decay": [1 - (1 - end) ** further for end in usual["max_decay"]],
     }
 
 
 def check_settings(name: str, given: Any) -> dict[str, Any]:
-    """The ``settings`` argument as plain data: for each name a number, or a list of a first and a last one."""
+    """The ``settings`` argument as plain data: for each name a number, or a course as a list."""
     if not isinstance(given, dict):
         raise ValueError(f"{name} must be a dict, such as {{'averaging': 0}}; got {given!r}")
     given = {str(key).strip().lower().replace("-", "_"): value for key, value in given.items()}
     refuse_unknown(name, given, TUNED)
 
-    def clean(key: str, value: Any) -> float:
-        return number(f"{name}[{key!r}]", value, high=TUNED[key].high, above=key in ("half_life", "guidance"))
+    def clean(key: str, value: Any) -> float | list[float]:
+        check = partial(number, f"{name}[{key!r}]", high=TUNED[key].high, above=key in ("half_life", "guidance"))
+        if key == "half_life" or not _is_course(value):
+            return check(value)
+        return [*map(check, value[:2]), *(number(f"The wait of {name}[{key!r}]", wait) for wait in value[2:])]
 
-    return {
-        key: [clean(key, end) for end in value] if _is_pair(value) and key != "half_life" else clean(key, value)
-        for key, value in given.items()
-    }
+    return {key: clean(key, value) for key, value in given.items()}
 
 
 def tuned_values(continuous: bool, given: dict[str, Any], steps_learned: int) -> dict[str, float]:
     """Each of ``TUNED`` as it stands after so many steps."""
     values: dict[str, Any] = {name: tuned[continuous] for name, tuned in TUNED.items()} | given
-    left = youth(steps_learned, values["half_life"])
-    values = {name: value[1] + (value[0] - value[1]) * left if _is_pair(value) else value for name, value in values.items()}
+    values = {name: _value_at(value, steps_learned, values["half_life"]) for name, value in values.items()}
     if "entropy_floor" not in given:
         values["entropy_floor"] /= calming(values, steps_learned)
-    # The samples' noise would slow a young run, and the critic's bias is what stops an old one.
-    values["sampling"] *= min(max(steps_learned / values["half_life"] - _TOO_YOUNG_TO_SAMPLE, 0), 1)
     return values
 
 
@@ -211,5 +212,14 @@ def youth(steps_learned: int, half_life: float) -> float:
     return 0.5 ** (steps_learned / half_life)
 
 
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2
+def _value_at(value: Any, steps_learned: int, half_life: float) -> float:
+    """A course nears its second number from its first. Given a third, it waits so many half-lives and then arrives in one."""
+    if not _is_course(value):
+        return value
+    first, last, *wait = value
+    left = min(max(wait[0] + 1 - steps_learned / half_life, 0), 1) if wait else youth(steps_learned, half_life)
+    return last + (first - last) * left
+
+
+def _is_course(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) in (2, 3)

@@ -53,7 +53,12 @@ def test_an_old_run_takes_the_sampled_error_as_far_as_the_advantages_stand_out(s
     error = np.array([1.0, 0.0, -1.0])
     options = {"action_weighting": "uniform", "step_size": 1.0, "replay_ratio": 1, "n_steps": 4000, "batch_size": 4000}
     model = with_exact_critic(AMPO, bandit([0.0] * 3), monkeypatch, error, learning_rate=0.5, n_epochs=40, **options)
-    model.settings = model.settings | {"sampling": sampling, "sampled_decay": 0.1, "entropy_floor": 0, "half_life": 1000}
+    model.settings = model.settings | {
+        "sampling": [0, sampling, 2],
+        "sampled_decay": 0.1,
+        "entropy_floor": 0,
+        "half_life": 1000,
+    }
     model.score_decay = None
     model.steps.steps_learned.fill_(1000 * half_lives)
     np.testing.assert_allclose(model.learn(1).action_probabilities(0), special.softmax((1 - share) * error), atol=0.02)

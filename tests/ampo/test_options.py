@@ -90,18 +90,16 @@ def test_giving_everything_the_value_that_it_has_changes_nothing(agent, space):
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_no_option_or_setting_switches_another(space, policy):
-    def in_force(steps_learned, **options):
+    def in_force(**options):
         model = build(AMPO, Cue(action_space=space), policy=policy, **options)
-        model.steps.steps_learned.fill_(steps_learned)
         shown = {option.name: getattr(model, option.name) for option in options_of(AMPO) if option.name != "settings"}
         return shown | vars(settings_of(model))
 
-    usual = {age: in_force(age) for age in (0, 200_000)}
+    usual = in_force()
     changes = [(name, {name: value}) for name, value in OTHER_VALUES.items()]
     changes += [(name, {"settings": {name: 0.123}}) for name in TUNED if name != "memory_decay" or "Lstm" in policy]
     for name, options in changes:
-        age = 200_000 if name in ("sampling", "doubly_robust", "action_weighting") else 0  # a young run does not sample
-        changed = {key for key, value in in_force(age, **options).items() if value != usual[age][key]}
+        changed = {key for key, value in in_force(**options).items() if value != usual[key]}
         assert changed == {name}
 
 

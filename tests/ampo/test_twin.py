@@ -63,11 +63,28 @@ def test_the_twins_values_stay_when_the_inputs_statistics_move(monkeypatch):
     th.testing.assert_close(model.twin.critic.q_taken(after, steps.choices), expected, atol=1e-3, rtol=1e-4)
 
 
-def test_few_epochs_of_the_scores_do_not_starve_the_twin(monkeypatch):
-    model, seen = build_incurious(AMPO, PointMass(), **PESSIMIST).learn(1024), []
+@pytest.mark.parametrize(("n_epochs", "rows_per_step"), [(1, 2), (4, 4)])
+def test_the_twin_fits_the_rows_of_the_scores_unless_they_are_few(n_epochs, rows_per_step, monkeypatch):
+    model, seen = build_incurious(AMPO, PointMass(), **PESSIMIST | {"n_epochs": n_epochs}).learn(1024), []
     monkeypatch.setattr("sb3_ampo.ampo.twin.regress", lambda _, inputs, *__: seen.append(len(inputs)))
     model.learn(1)
-    assert seen == [model.replay_ratio * model.n_steps / 2]
+    assert seen == [rows_per_step * model.n_steps]
+
+
+def test_by_default_the_twin_of_a_box_sets_to_work_after_a_half_life():
+    model = build_incurious(AMPO, PointMass(), settings={"half_life": 128}).learn(128)
+    assert model.twin.critic.is_blank
+    assert not model.learn(128).twin.critic.is_blank
+    assert build_incurious(AMPO, "CartPole-v1", settings={"half_life": 1}).learn(256).twin.critic.is_blank
+
+
+def test_a_twin_that_joins_late_does_not_pull_the_good_values_down():
+    model = build_incurious(AMPO, PointMass(), replay_ratio=16, n_epochs=2).learn(2048)
+    model.settings = {"pessimism": 1}
+    steps = model.learn(1).replay.everything()
+    features = model.policy.critic_features(steps.observations)
+    first, second = (critic.q_taken(features, steps.choices) for critic in (model.policy.critic, model.twin.critic))
+    assert 0 < (first - second).std() < 0.3 * first.std()
 
 
 def test_a_twin_that_is_switched_off_forgets_its_values():

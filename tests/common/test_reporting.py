@@ -49,15 +49,3 @@ def test_tensorboard_gets_the_options_and_a_histogram_of_the_envs_actions(agent,
     assert agent is NPGLogLinear or set(options) >= set(TUNED)
     first, _ = (event.histogram_value for event in events.Histograms("rollout/actions"))
     assert 10 <= first.min < 10.5 and 11.5 < first.max <= 12 and first.num == 64 * np.prod(space.shape)
-
-
-def test_a_share_of_a_large_batch_gives_the_same_measures_as_all_of_it(monkeypatch):
-    def measures(n_rows):
-        model = build(AMPO, "CartPole-v1", n_steps=256, n_epochs=8, state_weighting="discounted").learn(2048)
-        with monkeypatch.context() as patch:
-            patch.setattr("sb3_ampo.ampo.ampo._JUDGED_ROWS", n_rows)
-            values = model.learn(256, reset_num_timesteps=False).logger.name_to_value
-        return [values[f"train/{name}"] for name in ("divergence", "regression_error", "entropy")]
-
-    share, whole = measures(700), measures(2048)
-    assert share != whole and share == pytest.approx(whole, rel=0.2)

@@ -25,6 +25,18 @@ def test_a_pair_covers_half_of_its_remaining_way_in_each_half_life():
     assert seen == pytest.approx([0.7, 0.4, 0.25])
 
 
+def test_a_course_with_a_wait_holds_its_first_value_and_then_arrives_in_one_half_life():
+    model = build(AMPO, Cue(), settings={"half_life": 128, "entropy_floor": (0.7, 0.1, "1.5")})
+    seen = [model.learn(64).settings_in_force["entropy_floor"] for _ in range(6)]
+    assert seen == pytest.approx([0.7, 0.7, 0.7, 0.4, 0.1, 0.1])
+
+
+@pytest.mark.parametrize(("course", "cause"), [([0, 1, -1], "wait"), ([0, 2, 1], "pessimism"), ([0, 1, 1, 1], "pessimism")])
+def test_a_bad_course_is_refused(course, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        build(AMPO, Cue(), settings={"pessimism": course})
+
+
 BOX = spaces.Box(-1, 1, (1,))
 
 
@@ -58,8 +70,8 @@ ACTING = {
     "dropout": (0.1, BOX, {}),
     "pessimism": (1, BOX, {}),
     "recency": (5, None, {}),
-    "sampling": (8, BOX, {"half_life": 1}),
-    "sampled_decay": (0.1, BOX, {"sampling": 8, "half_life": 1}),
+    "sampling": (8, BOX, {}),
+    "sampled_decay": (0.1, BOX, {"sampling": 8}),
 }
 ALL_OFF = {name: tuned.off for name, tuned in TUNED.items() if tuned.off is not None}
 
