@@ -190,6 +190,18 @@ def test_other_defaults_follow_a_high_replay_ratio_without_a_jump():
     assert numbers(box, 8, **given) == pytest.approx([3, 0.05, 0, 0.1, 0.01, 0])
 
 
+def test_a_high_replay_ratio_raises_the_whole_course_of_pessimism():
+    model = build(AMPO, Cue(action_space=SPACES[1]), replay_ratio=256)
+    model.steps.steps_learned.fill_(100_000)
+    assert model.settings_in_force["pessimism"] == pytest.approx(1 - 0.6 / 4)
+
+
+def test_the_longer_steps_of_a_high_replay_ratio_may_decay_as_much_as_so_many_short_ones():
+    usual, long = (settings_of(build(AMPO, Cue(action_space=SPACES[1]), replay_ratio=ratio)) for ratio in (32, 256))
+    assert 1 - long.max_decay == pytest.approx((1 - usual.max_decay) ** (long.divergence / usual.divergence))
+    assert build(AMPO, Cue(action_space=SPACES[1]), replay_ratio=65_536).settings_in_force["max_decay"] < 1
+
+
 class Life(gym.Env):
     observation_space = spaces.Box(-1, 1, (1,))
 
