@@ -38,6 +38,7 @@ from sb3_ampo.learning.normalization import Normalization
 from sb3_ampo.learning.randomness import make_generator
 from sb3_ampo.learning.recording import Recorder
 from sb3_ampo.learning.replay import Replay
+from sb3_ampo.learning.scarcity import scarcity
 from sb3_ampo.learning.settings import LITERAL_SETTINGS, USUAL_ROLLOUT, Settings, check_settings, youth
 from sb3_ampo.learning.stepping import Request
 from sb3_ampo.learning.transitions import Estimates, Transitions
@@ -185,6 +186,9 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             self.steps.forget(1)
 
     def _evaluate(self, steps: Transitions, s: Settings, rng: np.random.Generator | None = None) -> Batch:
+        if s.pessimism and "pessimism" not in (self.settings or {}):
+            # With scarce rewards the critics differ by their noise alone. That would sink all values and hide the gains.
+            s = replace(s, pessimism=s.pessimism * (1 - scarcity(steps, self.policy.layout)))
         weights = steps.state_weights(self.state_weighting, s.gamma)
         return evaluate(self.policy, steps, weights, s, rng or self.rng, self.twin.critic)
 

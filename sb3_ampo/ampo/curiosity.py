@@ -17,9 +17,9 @@ from sb3_ampo.learning.backprop import readout_error
 from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.heads import QEstimate
 from sb3_ampo.learning.novelty import Frontier, novelty
+from sb3_ampo.learning.scarcity import scarcity
 from sb3_ampo.learning.settings import Settings
 from sb3_ampo.learning.transitions import Transitions
-from sb3_ampo.spaces.components import is_continuous
 
 _WIDTHS = [64, 64]
 _RATE = 1.5e-3
@@ -27,8 +27,6 @@ _FADED = 0.1  # a weight below this is not worth the work
 _NEED_RATE = 0.2
 _SIGNAL_GAIN = 2.0
 _ENOUGH_FINDS = 10  # so many halve the need
-_JUDGED_ROWS = 256
-_RARE_STEPS = 40  # gains are rare if so many steps often pass without one
 _MAX_COUNTS = 2**18
 
 
@@ -123,28 +121,12 @@ def _gains(steps: Transitions) -> th.Tensor:
     return (steps.rewards > 0) | (all_cost & steps.terminated & (steps.rewards >= steps.rewards.median()))
 
 
-def _poverty(rewards: th.Tensor, actions: th.Tensor | None) -> float:
-    """Near 1 where the rewards take only a few values, or are a cost of the Box ``actions``. Then they point nowhere."""
-    repeated = 1 - len(rewards.unique()) / len(rewards)
-    if actions is None:
-        return repeated
-    terms, centred = th.cat([actions, actions**2, actions.abs()], 1).double().cpu(), (rewards - rewards.mean()).double().cpu()
-    terms = terms - terms.mean(0)
-    explained = terms @ th.linalg.lstsq(terms, centred[:, None], driver="gelsd").solution
-    return max(repeated, (explained.square().sum() / centred.square().sum()).nan_to_num(1).item())
-
-
 def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
-    """Near 1 while gains are rare, rewards poor, and a typical state's value stands out no more than an advantage does."""
+    """Near 1 while rewards are scarce, and a typical state's value stands out no more than an advantage does."""
     widest = batch.old.advantages(q.values).abs().flatten(1).amax(1)
     if not widest.any():
         return 1.0
-    steps, layout = batch.backup.steps, batch.old.layout
-    rarity = (steps.rewards[:_JUDGED_ROWS] <= 0).float().mean().item() ** _RARE_STEPS
-    if not rarity:
-        return 0.0
     typical = batch.values.median()
     contrast = (batch.values - typical).abs().median() + typical.clamp(min=0)
     guidance = (contrast / (q.unit * widest[widest > 0].median())).item()
-    actions = layout.entries(layout.to_env(steps.choices[:_JUDGED_ROWS])) if is_continuous(layout.space) else None
-    return rarity * _poverty(steps.rewards[:_JUDGED_ROWS], actions) ** 4 / (1 + min(guidance / s.guidance, 1e6) ** 4)
+    return scarcity(batch.backup.steps, batch.old.layout) / (1 + min(guidance / s.guidance, 1e6) ** 4)

@@ -28,8 +28,32 @@ def test_values_go_down_toward_a_lower_twin_and_never_up(shift, pessimism, fall)
     th.testing.assert_close(paired.one_step_returns, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("pay", "given", "fall"),
+    [
+        pytest.param(lambda place, force: place, {}, 0.4, id="dense"),
+        pytest.param(lambda place, force: -place.abs() - 1, {}, 0.4, id="dense costs"),
+        pytest.param(lambda place, force: (force > 0).float(), {}, 0.4, id="frequent gains"),
+        pytest.param(lambda place, force: 0 * place, {}, 0, id="nothing"),
+        pytest.param(lambda place, force: 0 * place - 1, {}, 0, id="a cost of time"),
+        pytest.param(lambda place, force: -force.square(), {}, 0, id="a cost of force"),
+        pytest.param(lambda place, force: 0 * place, {"pessimism": 0.4}, 0.4, id="given"),
+    ],
+)
+def test_the_default_pessimism_stands_back_while_rewards_are_scarce(pay, given, fall):
+    model = build_incurious(AMPO, PointMass(), replay_ratio=4, settings=given).learn(256)
+    steps, s = model.replay.everything(), settings_of(model, pessimism=0.4, gamma=0.5)
+    steps.rewards[:] = pay(steps.observations[:, 0], steps.choices[:, 0].clamp(-1, 1))
+    alone = model._evaluate(steps, s, make_generator(0))
+    model.twin.catch_up(model.policy)
+    model.twin.critic.offset -= 2
+    paired = model._evaluate(steps, s, make_generator(0))
+    assert (alone.one_step_returns - paired.one_step_returns).mean().item() == pytest.approx(fall, abs=0.02)
+
+
 def test_the_critics_agree_on_the_data_and_differ_away_from_it():
-    model = build_incurious(AMPO, Cue(action_space=spaces.Box(-1, 1, (1,))), **PESSIMIST | {"replay_ratio": 64}).learn(512)
+    equally_long_fits = {"replay_ratio": 64, "n_epochs": 64}
+    model = build_incurious(AMPO, Cue(action_space=spaces.Box(-1, 1, (1,))), **PESSIMIST | equally_long_fits).learn(512)
     steps = model.replay.everything()
     features = model.policy.critic_features(steps.observations)
 
