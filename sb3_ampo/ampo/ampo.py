@@ -84,7 +84,6 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     """The options under which the target is the paper's Q + ∇h(π)/η, on the latest rollout alone."""
 
     learning_rate: Any = Option(check_schedule, default=options.default_learning_rate, apply=forget_lr_schedule)
-    gamma: Any = Option(share, default=options.default_gamma)
     gae_lambda: Any = Option(share, default=options.default_gae_lambda)
     batch_size = Option[int](integer, default=options.default_batch_size)
     n_epochs = Option[int](integer, default=options.default_n_epochs)
@@ -110,7 +109,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         n_steps: int | None = None,
         batch_size: int | None = None,
         n_epochs: int | None = None,
-        gamma: float | None = None,
+        gamma: float = 0.99,
         gae_lambda: float | None = None,
         *,
         replay_ratio: float | None = None,
@@ -347,7 +346,6 @@ class AMPO(NeuralMirrorDescent):
     :param learning_rate: the critic's; the score network's is a multiple of it
     :param n_steps: steps per env in a rollout
     :param n_epochs: rows that the score network fits for each env step
-    :param gamma: None starts at 0.99, and for a Box of floats rises up to 0.995 if long episodes terminate
     :param gae_lambda: the λ of the critic's Retrace targets
     :param replay_ratio: rows that the critic fits for each env step. Try more where samples are dear
     :param curiosity: the first weight of the drive toward what is new, beside the advantages' 1. It fades, and 0 is off

@@ -20,7 +20,6 @@ from sb3_ampo.spaces.observations import keyed_spaces
 
 MAX_REPLAY_RATIO = 65_536
 _SMALL_BATCH = 64
-_USUAL_HORIZON = 100  # 1 / (1 − γ)
 _USUAL_GRADIENT_STEPS = 8
 _TABLE_RATE = 4  # a table can meet all of its targets at once, so its fit has no noise to average out
 _WITH_MEMORY = 1.5
@@ -106,12 +105,6 @@ def default_batch_size(model: Any) -> int:
 def default_gae_lambda(model: Any) -> float:
     """A trace that the importance ratio does not cut amplifies the critic's errors, and closer fits let those diverge."""
     return usual("gae_lambda")(model) ** (_effort(model) ** 1.5 if is_continuous(model) else 1)
-
-
-def default_gamma(model: Any) -> float:
-    """The horizon covers half of the longest life. A fall that lay beyond it would be worth risking for any gain in speed."""
-    longest = _USUAL_HORIZON * model.settings_in_force["foresight"]
-    return 1 - 1 / max(min(model.steps.longest_life.item() / 2, longest), _USUAL_HORIZON)
 
 
 def default_curiosity(model: Any) -> float:

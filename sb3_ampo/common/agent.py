@@ -264,7 +264,7 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         with blaming_huge_observations(self.rollout_buffer.observations), rollback_on_failure(self):
             self._update(rollout)
             self.policy.refuse_ignored_overrides(rollout.observations, rollout.choices)  # once outputs are not all 0
-            self.steps.advance(rollout)
+            self.steps.advance(len(rollout))
         self._remember(rollout)
         options.publish_options(self)
         reporting.record_rollout(self)

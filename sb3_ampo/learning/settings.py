@@ -36,7 +36,6 @@ class Settings:
     # The entries of its `settings` argument, which `TUNED` describes.
     half_life: float
     settling: float
-    foresight: float
     divergence: float
     reach: float
     score_rate: float
@@ -92,8 +91,6 @@ TUNED = {
     "half_life": Tuned(30_000, 50_000, None, 1e18),
     # The most by which a long run divides the default learning rate and the default entropy floor.
     "settling": Tuned(1, 3, 1, 1e3),
-    # The most by which long episodes that terminate multiply the default discount's horizon.
-    "foresight": Tuned(1, 2, 1, 1e3),
     # How far the default step moves the policy, as a KL divergence.
     "divergence": Tuned((0.025, 0.004), (0.12, 0.01), None, 1e3),
     # The most that a solved step adds to the score of an action with a typical advantage.

@@ -9,7 +9,6 @@ from torch import nn
 
 from sb3_ampo.learning.guard import NON_FINITE_UPDATE
 from sb3_ampo.learning.heads import Head
-from sb3_ampo.learning.transitions import Transitions
 from sb3_ampo.schedules import Divergence, StepSchedule
 
 # The divergence moved is noisy, so the correction follows it slowly and within limits.
@@ -40,11 +39,10 @@ class StepControl(nn.Module):
     steps_learned: th.Tensor  # unlike `num_timesteps`, `learn` never resets it
     confidence: th.Tensor  # 1, but for the time after cloning in which the critic has yet to prove itself
     correction: th.Tensor
-    longest_life: th.Tensor  # the most steps that an episode has taken to terminate
 
     def __init__(self) -> None:
         super().__init__()
-        for name, start in {"iterations": 0, "steps_learned": 0, "confidence": 1, "correction": 1, "longest_life": 0}.items():
+        for name, start in {"iterations": 0, "steps_learned": 0, "confidence": 1, "correction": 1}.items():
             self.register_buffer(name, th.tensor(start, dtype=th.float64))
 
     @property
@@ -60,10 +58,9 @@ class StepControl(nn.Module):
         """The share of a full step that an update takes. A divergence is the square of a distance."""
         return self.confidence.item() ** 2
 
-    def advance(self, rollout: Transitions) -> None:
+    def advance(self, n_steps: int) -> None:
         self.iterations += 1
-        self.steps_learned += len(rollout)
-        self.longest_life.clamp_(min=int(((rollout.episode_steps + 1) * rollout.terminated).max()))
+        self.steps_learned += n_steps
 
     def forget(self, share: float) -> None:
         """Count this share of the steps as never learned, so that the settings go back to those of a younger run."""

@@ -1,7 +1,5 @@
 """The options of AMPO and MDPO."""
 
-from itertools import cycle
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -202,51 +200,18 @@ def test_the_longer_steps_of_a_high_replay_ratio_may_decay_as_much_as_so_many_sh
     assert build(AMPO, Cue(action_space=SPACES[1]), replay_ratio=65_536).settings_in_force["max_decay"] < 1
 
 
-class Life(gym.Env):
-    observation_space = spaces.Box(-1, 1, (1,))
-
-    def __init__(self, lengths, terminates=True, action_space=SPACES[1]):
-        self.lengths, self.terminates, self.action_space = cycle(lengths), terminates, action_space
+class Noise(gym.Env):
+    def __init__(self, observation_space, draw, action_space=SPACES[0]):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.draw, self.rng = draw, np.random.default_rng(0)
 
     def reset(self, *, seed=None, options=None):
-        self.left = next(self.lengths)
-        return np.zeros(1, np.float32), {}
+        self.left = 10
+        return self.draw(self.rng), {}
 
     def step(self, action):
         self.left -= 1
-        return np.zeros(1, np.float32), 1.0, self.terminates and not self.left, not (self.terminates or self.left), {}
-
-
-@pytest.mark.parametrize(
-    ("env", "options", "gamma"),
-    [
-        (Life([150]), {}, 0.99),
-        (Life([250, 10]), {}, 0.992),
-        (Life([700]), {}, 0.995),
-        (Life([700], terminates=False), {}, 0.99),
-        (Life([700]), {"gamma": 0.99}, 0.99),
-        (Life([700]), {"settings": {"foresight": 1}}, 0.99),
-        (Life([700], action_space=SPACES[0]), {}, 0.99),
-    ],
-)
-def test_the_default_horizon_grows_with_the_longest_episode_that_terminated(env, options, gamma, tmp_path):
-    model = build_incurious(AMPO, env, n_steps=256, replay_ratio=1, **options)
-    assert model.gamma == 0.99
-    model.learn(1024).save(tmp_path / "model")
-    in_force = [model.gamma, model.rollout_buffer.gamma, settings_of(model).gamma, AMPO.load(tmp_path / "model").gamma]
-    assert in_force == pytest.approx([gamma] * 4)
-
-
-class Noise(Life):
-    def __init__(self, observation_space, draw, action_space=SPACES[0]):
-        super().__init__([10], action_space=action_space)
-        self.observation_space, self.draw, self.rng = observation_space, draw, np.random.default_rng(0)
-
-    def reset(self, **kwargs):
-        return self.draw(self.rng), super().reset(**kwargs)[1]
-
-    def step(self, action):
-        return self.draw(self.rng), *super().step(action)[1:]
+        return self.draw(self.rng), 1.0, not self.left, False, {}
 
 
 def numbers(n_varying, unit=1.0, **kwargs):
