@@ -4,13 +4,15 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from torch.optim import Adam
+
 from benchmarks import RESULTS
 from benchmarks.scoring.report import Board, estimate
 from benchmarks.scoring.runs import read_results, run_missing
 from benchmarks.scoring.tasks import Task, find_task
 from sb3_ampo.experiments.plan import Agent
 from sb3_ampo.experiments.report import markdown_table
-from sb3_ampo.learning.settings import TUNED
+from sb3_ampo.learning.settings import ARGUMENTS, TUNED
 
 # Tuning tasks for each of the defaults' two columns. Budgets are short, since every switch has to run them all.
 TASKS = {
@@ -27,6 +29,7 @@ OPTIONS = {
     "baseline=False": "baseline=false",
     "step_size=0.3": "step_size=0.3",
     'state_weighting="discounted"': "state_weighting=discounted",
+    "layer_norm=False": "policy_kwargs={layer_norm: false}",
 }
 NO_PART_OF_A_GAUSSIAN = ("baseline=False", "stray_share")
 SETTINGS = [
@@ -43,6 +46,13 @@ SETTINGS = [
     "zoom",
 ]
 DEFAULTS = Agent.parse("ampo label=defaults", "defaults")
+# A step of SOAP is 8 times as long. Only a Box's default rate is the same on every task, so only there can Adam's match it.
+ADAM = Agent(
+    "Adam for SOAP",
+    "ampo",
+    "defaults",
+    {"policy_kwargs": {"optimizer_class": Adam}, "learning_rate": 8 * ARGUMENTS["learning_rate"][True]},
+)
 
 
 def switches(continuous: bool) -> list[Agent]:
@@ -50,11 +60,12 @@ def switches(continuous: bool) -> list[Agent]:
     texts = OPTIONS | {
         name: f"settings={{{name}: {TUNED[name].off:.0f}}}" for name in SETTINGS if TUNED[name][continuous] != TUNED[name].off
     }
-    return [
+    agents = [
         replace(Agent.parse(f"ampo {text}", "defaults"), label=label)
         for label, text in texts.items()
         if not (continuous and label in NO_PART_OF_A_GAUSSIAN)
     ]
+    return [*agents, ADAM] if continuous else agents
 
 
 def table(path: Path, tasks: list[Task], seed: int) -> str:
