@@ -78,7 +78,7 @@ BipedalWalker-v3: *locomotion
 
 Ant-v5:
   <<: *locomotion
-  # A second critic and a shorter horizon keep the first critic's errors from piling up.
+  # A shorter horizon, and a second critic from the first step, keep the critic's errors from piling up.
   gamma: 0.985
   settings:
     pessimism: 0.2
