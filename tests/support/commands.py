@@ -1,5 +1,6 @@
 """Commands in processes of their own, for the tests that signal or kill them."""
 
+import gc
 import multiprocessing
 import signal
 import sys
@@ -35,9 +36,11 @@ def started(words, prepare=lambda: None):
     """A fork, which saves importing torch. ``prepare`` runs in it first."""
 
     def command():
+        gc.freeze()  # earlier tests' garbage is not ours to finalise
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):  # a test run in the background ignores these
             signal.signal(number, signal.SIG_DFL)
         threading.excepthook = threading.__excepthook__  # pytest's would hide what a user sees
+        sys.unraisablehook = sys.__unraisablehook__  # pytest's also parses source, which can break an import before 3.11.8
         prepare()
         sys.exit(main(words))
 
