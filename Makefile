@@ -6,7 +6,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 # `make benchmark-NAME` renews benchmarks/plans/NAME.yml, or runs one of these scripts.
 PLANS := $(basename $(notdir $(wildcard benchmarks/plans/*.yml)))
-SCRIPTS := ablation baselines data replay_ratio speed speed_mujoco theory
+SCRIPTS := ablation baselines data niches replay_ratio speed speed_mujoco theory
 
 .PHONY: scoreboard train test lint format docs benchmarks $(addprefix benchmark-,$(PLANS) $(SCRIPTS))
 

@@ -55,16 +55,16 @@ ADAM = Agent(
 )
 
 
+def switched_off(name: str) -> Agent:
+    """:param name: a key of ``OPTIONS``, or a setting"""
+    text = OPTIONS.get(name) or f"settings={{{name}: {TUNED[name].off:.0f}}}"
+    return replace(Agent.parse(f"ampo {text}", "defaults"), label=name)
+
+
 def switches(continuous: bool) -> list[Agent]:
     """An agent for each mechanism that is on for this kind of action."""
-    texts = OPTIONS | {
-        name: f"settings={{{name}: {TUNED[name].off:.0f}}}" for name in SETTINGS if TUNED[name][continuous] != TUNED[name].off
-    }
-    agents = [
-        replace(Agent.parse(f"ampo {text}", "defaults"), label=label)
-        for label, text in texts.items()
-        if not (continuous and label in NO_PART_OF_A_GAUSSIAN)
-    ]
+    names = [*OPTIONS, *(name for name in SETTINGS if TUNED[name][continuous] != TUNED[name].off)]
+    agents = [switched_off(name) for name in names if not (continuous and name in NO_PART_OF_A_GAUSSIAN)]
     return [*agents, ADAM] if continuous else agents
 
 

@@ -60,33 +60,33 @@ def thermal_logs(seed: int, noise: float = NOISE) -> dict[str, np.ndarray]:
     return log(Thermal(), lambda obs: np.clip(old_controller(obs) + rng.normal(0, noise, 3), -1, 1), 100, seed)
 
 
-def reach(seed: int) -> Row:
-    model = AMPO("MultiInputPolicy", Reach(), n_sampled_goal=4, seed=seed)
+def reach(seed: int, **options: Any) -> Row:
+    model = AMPO("MultiInputPolicy", Reach(), n_sampled_goal=4, seed=seed, **options)
     return {f"{n:,} steps": success(Reach(), learn_until(model, n), "is_success", 50) for n in (2500, 5000, 9984)}
 
 
-def maze(seed: int) -> Row:
+def maze(seed: int, **options: Any) -> Row:
     env, test_env = (gym.make("gymnasium_robotics:PointMaze_UMaze-v3", continuing_task=False) for _ in range(2))
-    model = AMPO("MultiInputPolicy", env, n_sampled_goal=4, seed=seed)
+    model = AMPO("MultiInputPolicy", env, n_sampled_goal=4, seed=seed, **options)
     return {f"{n:,} steps": success(test_env, learn_until(model, n), "success", 20) for n in (10_000, 20_000)}
 
 
-def logs(seed: int) -> Row:
-    model = AMPO("MlpPolicy", Thermal(), seed=seed).pretrain(**thermal_logs(seed))
+def logs(seed: int, **options: Any) -> Row:
+    model = AMPO("MlpPolicy", Thermal(), seed=seed, **options).pretrain(**thermal_logs(seed))
     row = {"The controller": mean_return(Thermal(), old_controller), "No env step": mean_return(Thermal(), greedy(model))}
     return row | {"2,048 steps": mean_return(Thermal(), greedy(model.learn(2000)))}
 
 
-def actions(seed: int) -> Row:
-    logged, cloned, fresh = thermal_logs(seed), *(AMPO("MlpPolicy", Thermal(), seed=seed) for _ in range(2))
+def actions(seed: int, **options: Any) -> Row:
+    logged, cloned, fresh = thermal_logs(seed), *(AMPO("MlpPolicy", Thermal(), seed=seed, **options) for _ in range(2))
     models = {"From the clone": cloned.pretrain(logged["observations"], logged["actions"]), "From scratch": fresh}
     return {name: mean_return(Thermal(), greedy(model.learn(10_000))) for name, model in models.items()}
 
 
-def lander(seed: int) -> Row:
+def lander(seed: int, **options: Any) -> Row:
     env = gym.make("LunarLander-v3")
     logged = log(env, lambda observation: heuristic(env, observation), 40, seed)
-    model = AMPO("MlpPolicy", "LunarLander-v3", seed=seed).pretrain(logged["observations"], logged["actions"])
+    model = AMPO("MlpPolicy", "LunarLander-v3", seed=seed, **options).pretrain(logged["observations"], logged["actions"])
     row = {"The clone": mean_return(env, greedy(model), 15)}
     return row | {f"{n:,} steps": mean_return(env, greedy(learn_until(model, n)), 15) for n in (5000, 10_000)}
 

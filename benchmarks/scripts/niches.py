@@ -1,0 +1,126 @@
+"""What the mechanisms buy that serve one kind of task, which the ablation's short runs do not meet."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
+
+from benchmarks.envs.variants import Rewired, rescaled
+from benchmarks.measuring import publish, use_one_thread
+from benchmarks.scoring.runs import run
+from benchmarks.scoring.tasks import find_task
+from benchmarks.scripts import data
+from benchmarks.scripts.ablation import switched_off
+from sb3_ampo import AMPO
+from sb3_ampo.experiments.plan import Agent
+from sb3_ampo.experiments.report import markdown_table
+
+Trial = Callable[..., data.Row]  # from a seed and the agent's options
+
+
+class Niche(NamedTuple):
+    title: str
+    switches: list[str]
+    trials: dict[str, Trial]
+
+
+def on_env(make_env: Callable[[], gym.Env], n_steps: int, seed: int, **options: Any) -> data.Row:
+    """It is evaluated on the env that it trained on, as that stands at the end."""
+    model = AMPO("MlpPolicy", env := make_env(), seed=seed, **options).learn(n_steps)
+    return {"greedy": data.mean_return(env, data.greedy(model))}
+
+
+def on_task(name: str, seed: int, **options: Any) -> data.Row:
+    result: Any = run(Agent("ampo", "ampo", "defaults", options), find_task(name), seed, commit="")
+    return {"greedy": result.greedy_return, "training": result.training_return}
+
+
+def on_tasks(names: str, **options: Any) -> dict[str, Trial]:
+    return {name: partial(on_task, name, **options) for name in names.split()}
+
+
+def rewired(env_id: str, before: int, after: int) -> Trial:
+    return partial(on_env, partial(Rewired, env_id, before), before + after)
+
+
+SHORT_FITS = {"gamma": 0.4, "n_steps": 256, "n_epochs": 4}
+NICHES = {
+    "bounds": Niche(
+        "Wide bounds that are real",
+        ["zoom"],
+        {
+            "Pendulum on ±100, 8,000 steps": partial(on_env, partial(rescaled, "Pendulum-v1", -100, 100), 8000),
+            "MountainCarContinuous on 0 to 1,000, 15,000 steps": partial(
+                on_env, partial(rescaled, "MountainCarContinuous-v0", 0, 1000), 15_000
+            ),
+        },
+    ),
+    "change": Niche(
+        "Actions that are mirrored in the middle of the run",
+        ["forgetting", "stray_share", "score_decay=0"],
+        {
+            "CartPole, 30,000 + 20,000 steps": rewired("CartPole-v1", 30_000, 20_000),
+            "LunarLander, 40,000 + 40,000 steps": rewired("LunarLander-v3", 40_000, 40_000),
+            "Pendulum, 10,000 + 8,000 steps": rewired("Pendulum-v1", 10_000, 8000),
+        },
+    ),
+    "short_fits": Niche(
+        "Few gradient steps: SB3's identity envs as its tests run PPO, and other tasks at n_epochs=1",
+        ["haste"],
+        {
+            "IdentityEnv": partial(on_env, partial(IdentityEnv, 4), 1200, **SHORT_FITS),
+            "IdentityEnvBox": partial(on_env, partial(IdentityEnvBox, eps=0.5), 1000, **SHORT_FITS),
+            **on_tasks("CartPole:10000 Pendulum:8000 Thermal:15000", n_epochs=1),
+        },
+    ),
+    "solved": Niche(
+        "Discrete actions, long after the task is solved",
+        ["reach", "stray_share", "score_decay=0", "normalize_advantage=False"],
+        on_tasks("CartPole:100000 LunarLander:100000"),
+    ),
+    "scarce": Niche(
+        "Scarce rewards, once they are found",
+        ["guidance"],
+        on_tasks("MountainCarContinuous FrozenLake DeepSea cartpole-swingup_sparse"),
+    ),
+    "memory": Niche(
+        "Memory, at replay_ratio=144",
+        ["memory_decay"],
+        on_tasks("BlindCartPole BlindPendulum:15000 RepeatPrevious", replay_ratio=144),
+    ),
+    "goals": Niche("Hindsight goals", ["goal_run"], {"Reach": data.reach, "PointMaze": data.maze}),
+    "logs": Niche(
+        "Logs and clones",
+        ["evidence", "clone_pull", "head_start"],
+        {"Thermal's logs": data.logs, "Thermal's actions": data.actions, "LunarLander": data.lander},
+    ),
+}
+
+
+def table(niche: Niche, seeds: list[int]) -> str:
+    """A row for each figure, and a column for the defaults and for each switch."""
+    agents, rows = {"The defaults": {}} | {name: switched_off(name).options for name in niche.switches}, []
+    for name, trial in niche.trials.items():
+        columns = [[trial(seed, **options) for seed in seeds] for options in agents.values()]
+        for figure in columns[0][0]:
+            rows.append([f"{name}: {figure}", *(_summary([row[figure] for row in column]) for column in columns)])
+    return markdown_table(["Mean (lowest, highest seed)", *agents], rows)
+
+
+def _summary(values: list[float]) -> str:
+    return f"{np.mean(values):.4g} ({min(values):.4g}, {max(values):.4g})"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--niches", nargs="+", choices=NICHES, default=list(NICHES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
+    arguments = parser.parse_args()
+    use_one_thread()
+    for key in arguments.niches:
+        title = f"{NICHES[key].title}. Each column switches one mechanism off, on seeds {arguments.seeds}"
+        publish(f"niches/{key}", {title: table(NICHES[key], arguments.seeds)})
