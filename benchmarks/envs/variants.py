@@ -12,6 +12,13 @@ def rescaled(env_id: str, low: float, high: float) -> gym.Env:
     return gym.wrappers.RescaleAction(gym.make(env_id), np.float32(low), np.float32(high))
 
 
+def with_placeholders(env_id: str, bound: float) -> gym.Env:
+    """It claims far wider bounds than it has use for, and is given the actions as they are."""
+    env = gym.Wrapper(gym.make(env_id))
+    env.action_space = spaces.Box(-bound, bound, env.action_space.shape)
+    return env
+
+
 class Rewired(gym.Wrapper):
     """After so many steps, each action does what its mirror image did."""
 

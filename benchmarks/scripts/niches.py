@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
 
-from benchmarks.envs.variants import Rewired, rescaled
+from benchmarks.envs.variants import Rewired, rescaled, with_placeholders
 from benchmarks.measuring import publish, use_one_thread
 from benchmarks.scoring.runs import run
 from benchmarks.scoring.tasks import find_task
@@ -28,9 +28,9 @@ class Niche(NamedTuple):
     trials: dict[str, Trial]
 
 
-def on_env(make_env: Callable[[], gym.Env], n_steps: int, seed: int, **options: Any) -> data.Row:
+def on_env(make_env: Callable[[], gym.Env], budget: int, seed: int, **options: Any) -> data.Row:
     """It is evaluated on the env that it trained on, as that stands at the end."""
-    model = AMPO("MlpPolicy", env := make_env(), seed=seed, **options).learn(n_steps)
+    model = AMPO("MlpPolicy", env := make_env(), seed=seed, **options).learn(budget)
     return {"greedy": data.mean_return(env, data.greedy(model))}
 
 
@@ -43,6 +43,10 @@ def on_tasks(names: str, **options: Any) -> dict[str, Trial]:
     return {name: partial(on_task, name, **options) for name in names.split()}
 
 
+def widened(env_id: str, low: float, high: float, budget: int) -> Trial:
+    return partial(on_env, partial(rescaled, env_id, low, high), budget)
+
+
 def rewired(env_id: str, before: int, after: int) -> Trial:
     return partial(on_env, partial(Rewired, env_id, before), before + after)
 
@@ -50,12 +54,16 @@ def rewired(env_id: str, before: int, after: int) -> Trial:
 SHORT_FITS = {"gamma": 0.4, "n_steps": 256, "n_epochs": 4}
 NICHES = {
     "bounds": Niche(
-        "Wide bounds that are real",
+        "Wide bounds",
         ["zoom"],
         {
-            "Pendulum on ±100, 8,000 steps": partial(on_env, partial(rescaled, "Pendulum-v1", -100, 100), 8000),
-            "MountainCarContinuous on 0 to 1,000, 15,000 steps": partial(
-                on_env, partial(rescaled, "MountainCarContinuous-v0", 0, 1000), 15_000
+            "Pendulum, rescaled to ±100, 10,000 steps": widened("Pendulum-v1", -100, 100, 10_000),
+            "Pendulum, rescaled to 0 to 1,000": widened("Pendulum-v1", 0, 1000, 10_000),
+            "MountainCarContinuous, rescaled to ±100, 20,000 steps": widened("MountainCarContinuous-v0", -100, 100, 20_000),
+            "MountainCarContinuous, rescaled to 0 to 1,000": widened("MountainCarContinuous-v0", 0, 1000, 20_000),
+            "HalfCheetah, rescaled to ±100, 25,000 steps": widened("HalfCheetah-v5", -100, 100, 25_000),
+            "HalfCheetah, under placeholders of ±100": partial(
+                on_env, partial(with_placeholders, "HalfCheetah-v5", 100), 25_000
             ),
         },
     ),

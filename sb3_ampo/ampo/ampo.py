@@ -147,6 +147,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         policy, n_latest, (s, request) = self.policy, len(rollout), self._resolve()
         experience, moves = self._experience(s), _moves(request, s)
         rollout.log_probs[:] = acted_log_probs(policy, rollout)
+        if self.ranging.claims(policy, rollout, s.zoom):
+            return
         if moves:
             twins = [] if self.twin.critic.is_blank else [self.twin.critic]
             policy.update_statistics(experience.likely_observations(rollout), *twins)
@@ -160,7 +162,6 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             self._improve(batch, n_latest, s, request.times(left) if self.step_size is None else request)
         for keeper in (self.replay, self.steps):
             keeper.forget(s.forgetting * contradiction**3)  # chance gives a little at every update, and that must not add up
-        self.ranging.review(policy, rollout.rewards, s.zoom)
 
     def _improve(self, batch: Batch, n_latest: int, s: Settings, request: Request, anchor: Anchor = _unanchored) -> None:
         """The mirror step, on a rollout with its replay or on logs alone."""
@@ -219,6 +220,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         return super().collect_rollouts(env, *args, **kwargs)
 
     def _remember(self, rollout: Transitions) -> None:
+        if self.ranging.has_claimed:
+            return
         steps, infos = (rollout, []) if self.collector.recorder is None else self.collector.recorder.annotate(rollout)
         self.replay.add(steps, self.replay_size, infos)
         if isinstance(self.policy, MlpLstmPolicy):
@@ -241,8 +244,6 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
                 for field in fields(Settings)
             }
         )
-        if self.ranging.is_searching(self.policy, s.zoom):
-            return replace(s, learning_rate=0.0, curiosity=0.0), Request(0.0, False)
         # A longer rollout has less noise, and fewer steps of it have to cover the same ground.
         divergence = s.divergence * math.sqrt(self.n_steps * self.n_envs / USUAL_ROLLOUT)
         request = self.steps.request(self._step_schedule(divergence), self._current_progress_remaining)

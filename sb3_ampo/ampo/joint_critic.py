@@ -13,6 +13,7 @@ from sb3_ampo.learning.fitting import in_chunks
 from sb3_ampo.learning.heads import GaussianHead, TableHead
 from sb3_ampo.learning.randomness import normal_like, uniform_like
 from sb3_ampo.spaces.actions import ActionLayout, sample_choices
+from sb3_ampo.spaces.box import middle
 
 # Actions enter on about [−2, 2], so that they vary about as much as the standardised observations beside them.
 _HALF_RANGE = 2.0
@@ -50,7 +51,7 @@ class JointCritic(Critic):
 
 
 class GaussianCritic(JointCritic):
-    """It sees an action as the bounds clip it, and in units of the policy's extent."""
+    """It sees an action as the bounds clip it, about the middle of the policy's extent and in units of it."""
 
     extent: th.Tensor
     low: th.Tensor
@@ -64,11 +65,13 @@ class GaussianCritic(JointCritic):
     @th.no_grad()
     def follow(self, old: GaussianHead) -> None:
         if not self.is_blank:  # with no Q to keep, its first weights should suit the new unit
-            self.first_layer.weight[:, -len(self.extent) :] *= old.extent / self.extent
+            weights, shift = self.first_layer.weight[:, -len(self.extent) :], middle(self.low, self.high, old.extent)
+            self.first_layer.bias += weights @ self.describe(None, shift)
+            weights *= old.extent / self.extent
         self.extent.copy_(old.extent)
 
     def describe(self, old: Any, choices: th.Tensor) -> th.Tensor:
-        return choices.clamp(self.low, self.high) * (_HALF_RANGE / self.extent)
+        return (choices.clamp(self.low, self.high) - middle(self.low, self.high, self.extent)) * (_HALF_RANGE / self.extent)
 
     def state_values(self, features: th.Tensor, policy: Callable[[], GaussianHead]) -> th.Tensor:
         """Q at the mean action, which needs no draw."""

@@ -15,6 +15,11 @@ _UNBOUNDED_CELLS = 3.0
 _USUAL_HALF_RANGE = 4.0  # nobody writes a placeholder this small
 
 
+def middle(low: th.Tensor, high: th.Tensor, extent: th.Tensor) -> th.Tensor:
+    """The choice nearest to 0 that has room for ``extent`` on both sides."""
+    return th.zeros_like(extent).clamp(low + extent, high - extent).where(high > low, 0)
+
+
 class BoxLayout(ActionLayout):
     """Choices, (batch, n_components), are real numbers: (action − centre) / unit, before the bounds clip it.
 

@@ -93,8 +93,9 @@ def test_qs_slope_and_curvature_are_those_that_integration_gives():
     th.testing.assert_close(backup.q_taken[0], Wavy.q(*mu))
 
 
-def test_q_stays_as_it_was_when_the_policys_extent_grows():
-    policy = build(AMPO, Cue(action_space=spaces.Box(-50, 50, (2,))), settings={"zoom": 1}).learn(64).policy
+@pytest.mark.parametrize("low", [-50, 0])
+def test_q_stays_as_it_was_when_the_policys_extent_grows(low):
+    policy = build(AMPO, Cue(action_space=spaces.Box(low, 50, (2,))), settings={"zoom": 1}).learn(64).policy
     features, choices = th.randn(2, 9, 2)
     before = policy.critic.q_taken(features, choices)
     policy.critic.follow(replace(policy_at(policy, th.zeros(1, 2, 2)), extent=th.tensor([7.0, 2.0])))

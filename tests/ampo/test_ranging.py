@@ -9,7 +9,6 @@ from gymnasium import spaces
 from benchmarks.envs.work import Joints
 from sb3_ampo import AMPO
 from sb3_ampo.learning.heads import policy_at
-from tests.support.runs import logged
 
 
 def scaled_pendulum(low, high):
@@ -38,10 +37,70 @@ def test_no_critics_first_weights_grow_with_the_zoom():
         assert critic.extent.item() == pytest.approx(100) and 0.5 < sizes[-1] / sizes[:-1].mean() < 2
 
 
-def test_placeholders_are_given_up_once_the_rewards_collapse(tmp_path):
-    deviations = logged(AMPO("MlpPolicy", Joints(), seed=0), tmp_path, 256 * 5)["train/std"]
-    np.testing.assert_allclose(deviations[:3], 0.7 * np.array([1, 4, 16]), rtol=1e-4)
-    assert deviations[3] < 1
+@pytest.mark.parametrize("seed", range(4))
+def test_placeholders_are_given_up_once_the_rewards_collapse(seed):
+    model = AMPO("MlpPolicy", Joints(), seed=seed)
+    deviations = [first_policy(model.learn(256, reset_num_timesteps=False))[1] for _ in range(5)]
+    np.testing.assert_allclose(deviations[:2], 0.7 * np.array([4, 16]), rtol=1e-4)
+    assert max(deviations) < 0.7 * 100 and deviations[-1] < 1
+
+
+class Cart(gym.Env):
+    """Its reward is a cost of the action alone. Each entry pushes as hard as it asks, up to its limit."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, low, high, limits, steps=50):
+        self.action_space, self.limits, self.steps = spaces.Box(np.float32(low), np.float32(high)), np.array(limits), steps
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.t = np.zeros(2, np.float32), 0
+        return self.place, {}
+
+    def step(self, action):
+        push = action.clip(-self.limits, self.limits) / self.limits
+        self.place, self.t = np.float32(0.9 * self.place + push + 0.3 * self.np_random.normal(size=2)), self.t + 1
+        return self.place, -float(action @ action), self.t == self.steps, False, {}
+
+
+def searched(env, **options):
+    model = AMPO("MlpPolicy", env, seed=0, **options)
+    while model.ranging.is_searching(model.policy, 4):
+        model.learn(1, reset_num_timesteps=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("env", "extents"),
+    [
+        (Cart([-100, -100], [100, 100], [100, 100]), [100, 100]),
+        (Cart([-100, -100], [100, 100], [1, 1]), [1, 1]),
+        (Cart([0, 0], [100, 100], [100, 100]), [50, 50]),
+        (Cart([0, 0], [100, 100], [2, 2]), [1, 1]),
+        (Cart([-1, -100], [1, 100], [1, 100]), [1, 100]),
+        (Cart([-1, -100], [1, 100], [1, 1]), [1, 1]),
+        (Cart([-100, -100], [100, 100], [100, 100], steps=1), [1, 1]),  # nothing shows what an action does
+    ],
+)
+def test_under_a_cost_of_the_actions_bounds_are_real_if_large_actions_do_more(env, extents):
+    assert searched(env).policy.score_net.scale[::2].tolist() == extents
+
+
+def test_a_rollout_that_is_too_short_to_tell_ends_the_search_narrow():
+    assert searched(Cart([-100, -100], [100, 100], [100, 100]), n_steps=6).policy.score_net.scale[::2].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("low", "high"), [(-100, 100), (0, 1000)])
+def test_after_the_search_the_units_of_the_action_change_nothing(low, high):
+    probe, policies = np.float32([[1, 0, 0], [0, 1, 2], [-1, 0, -3]]), []
+    for bounds in ((-2, 2), (low, high)):
+        model = searched(scaled_pendulum(*bounds), policy_kwargs={"optimizer_class": th.optim.SGD}, learning_rate=0.01)
+        model.steps.forget(1)
+        model.set_random_seed(1)
+        policies.append(np.interp(model.learn(768).predict(probe, deterministic=True)[0], bounds, (-1, 1)))
+    assert np.abs(policies[0]).min() > 1e-3
+    np.testing.assert_allclose(*policies, rtol=0.02)
 
 
 @pytest.mark.parametrize(("low", "high", "settings"), [(-100, 100, {"zoom": 1}), (-1e9, 1e9, {})])
