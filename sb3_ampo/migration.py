@@ -205,6 +205,8 @@ def _old_encoder(space: spaces.Space, normalize_images: bool, standardise: bool,
 def _upgrade_weights(state: Any, architecture: dict[str, Any], version: int) -> None:
     if "trained_with_masks" in state:  # format 1 had it among the weights, and read no masks from observations unasked
         state._metadata[""].update(trained_with_masks=bool(state.pop("trained_with_masks")), observation_masks=False)
+    if "critic.offset" in state:
+        state["critic.origin"] = th.zeros(())
     if "theta" in state:
         state["advantage_size"] = th.zeros((), dtype=th.float64)
     if (inputs := "features.inputs.") + "gain" in state:  # NPG's scaling followed running moments, and now stays

@@ -61,7 +61,8 @@ NICHES = {
             "Pendulum, rescaled to 0 to 1,000": widened("Pendulum-v1", 0, 1000, 10_000),
             "MountainCarContinuous, rescaled to ±100, 20,000 steps": widened("MountainCarContinuous-v0", -100, 100, 20_000),
             "MountainCarContinuous, rescaled to 0 to 1,000": widened("MountainCarContinuous-v0", 0, 1000, 20_000),
-            "HalfCheetah, rescaled to ±100, 25,000 steps": widened("HalfCheetah-v5", -100, 100, 25_000),
+            "HalfCheetah, in its own units, 25,000 steps": widened("HalfCheetah-v5", -1, 1, 25_000),
+            "HalfCheetah, rescaled to ±100": widened("HalfCheetah-v5", -100, 100, 25_000),
             "HalfCheetah, under placeholders of ±100": partial(
                 on_env, partial(with_placeholders, "HalfCheetah-v5", 100), 25_000
             ),

@@ -156,6 +156,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
             drawn = experience.draw(rollout, options.rows_to_replay(self, n_latest))
             self._forget_stale_values(drawn, s)
+            self._start_critics(drawn, s)
             batch = self._evaluate(drawn, s)  # π^t, Retrace
             contradiction = self._review(batch, rollout, s)
             left = allow_for_noise(policy.critic, batch, n_latest, s)
@@ -184,6 +185,12 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             critic.restart(self.policy.value_moments)
             self.twin.restart()
             self.steps.forget(1)
+
+    def _start_critics(self, drawn: Transitions, s: Settings) -> None:
+        """Where episodes end, a constant in the rewards is part of the task, and the values spread as widely as it."""
+        if not (self.policy.value_moments.any() or drawn.terminated.any()):
+            for critic in (self.policy.critic, self.twin.critic):
+                critic.start_level(drawn.rewards, s.gamma)
 
     def _evaluate(self, steps: Transitions, s: Settings, rng: np.random.Generator | None = None) -> Batch:
         if s.pessimism and "pessimism" not in (self.settings or {}):

@@ -17,6 +17,7 @@ from sb3_ampo.spaces.actions import ActionLayout
 # Advantages are far smaller than values, so their outputs are scaled down, and with them the optimizer's noise.
 ADVANTAGE_GAIN = 0.3
 _MOMENTS_RATE = 0.2
+_HARMLESS_MEAN = 2.5  # of the rewards, in their deviations
 
 
 class BackupValues(NamedTuple):
@@ -27,6 +28,14 @@ class BackupValues(NamedTuple):
 
 class Critic(ScaledMlp, ABC):
     """``features`` are (rows, n), and ``old`` is π^t on those rows. Output 0 is in V's unit."""
+
+    origin: th.Tensor  # the value that it starts at, and measures its unit from
+
+    def __init__(
+        self, n_inputs: int, n_outputs: int, widths: list[int], activation: type[nn.Module], layer_norm: bool
+    ) -> None:
+        super().__init__(n_inputs, n_outputs, widths, activation, layer_norm)
+        self.register_buffer("origin", th.zeros(()))
 
     @abstractmethod
     def describe(self, old: Any, choices: th.Tensor) -> th.Tensor:
@@ -66,20 +75,30 @@ class Critic(ScaledMlp, ABC):
     @th.no_grad()
     def restart(self, moments: th.Tensor) -> None:
         """Go back to values of 0, and take the next unit from the next returns. The hidden layers stay."""
-        for tensor in (self.head.weight, self.head.bias, self.offset, moments):
+        for tensor in (self.head.weight, self.head.bias, self.offset, self.origin, moments):
             tensor.zero_()
         self.scale.fill_(1)
+
+    def start_level(self, rewards: th.Tensor, gamma: float) -> None:
+        """Start at the value of the constant in rewards that go on without end. Climbing to it would drown the advantages.
+
+        Rewards that are all equal leave it at 0, so that a cost for each step still makes the untried look better.
+        """
+        mean, harmless = rewards.double().mean().item(), _HARMLESS_MEAN * rewards.double().std(correction=0).item()
+        if gamma < 1 and abs(mean) > harmless and (rewards != rewards[0]).any():
+            self.offset[0] = self.origin.fill_((mean - harmless**2 / mean) / (1 - gamma))
 
     def track(self, moments: th.Tensor, returns: th.Tensor) -> None:
         """Move ``moments`` toward the mean and the mean square of the returns, and the critic's unit with them."""
         first = not moments.any()  # no reward has been seen yet
-        moments.lerp_(th.stack([returns.double().mean(), returns.double().square().mean()]), 1.0 if first else _MOMENTS_RATE)
+        returns = returns.double() - self.origin
+        moments.lerp_(th.stack([returns.mean(), returns.square().mean()]), 1.0 if first else _MOMENTS_RATE)
         mean, mean_square = moments.tolist()
         # A share of the mean stays in, so that the unit cannot shrink to nothing when all returns are equal.
         spread = math.sqrt(max(mean_square - 0.99 * mean**2, 0.0))
         if spread > 1e-30:
             offset = th.zeros_like(self.offset)
-            offset[0] = mean
+            offset[0] = mean + self.origin.item()
             self.rescale(spread, offset, preserve=not first)
 
 

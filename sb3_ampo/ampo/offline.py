@@ -107,7 +107,9 @@ def _update(model: "Model", rate: float, anchor: "Anchor | None" = None) -> None
     (s, request), n_latest = model._resolve(), options.usual("rollout")(model)
     s = replace(_with_short_traces(s), curiosity=0.0, max_decay=0.0, score_decay=0.0, stray_share=0.0)
     s = replace(s, learning_rate=rate * s.learning_rate, score_rate=s.score_rate / rate)
-    batch = model._evaluate(model._experience(s).draw_logs(n_latest + options.rows_to_replay(model, n_latest)), s)
+    drawn = model._experience(s).draw_logs(n_latest + options.rows_to_replay(model, n_latest))
+    model._start_critics(drawn, s)
+    batch = model._evaluate(drawn, s)
     if anchor is None:
         model._improve(batch, min(n_latest, len(batch)), s, Request(0.0, False))
     else:

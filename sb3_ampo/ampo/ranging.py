@@ -13,7 +13,7 @@ from sb3_ampo.spaces.box import middle
 
 _WIDEST = 1e4  # a half range beyond this is taken for no bound at all
 _TOLERANCE = 3.0  # times the first rollout's mean size and deviation, by which the mean reward may fall
-_LUCK = 0.4  # deviations of its own by which a later rollout's mean may fall further, since livelier states pay less evenly
+_LUCK = 0.7  # deviations of its own by which a later rollout's mean may fall further, since livelier states pay less evenly
 _SMALL, _SIGNIFICANCE = 0.1, 1e-3  # in extents, and a p-value
 
 
