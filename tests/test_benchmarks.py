@@ -7,11 +7,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from benchmarks.envs.variants import Rewired
 from benchmarks.scoring import runs
 from benchmarks.scoring.report import Board, baselines, score
 from benchmarks.scoring.runs import Result, read_results
 from benchmarks.scoring.tasks import HELD_OUT, TASKS, TUNING, find_task
-from benchmarks.scripts import ablation, replay_ratio, scoreboard, tune
+from benchmarks.scripts import ablation, niches, replay_ratio, scoreboard, tune
 from benchmarks.scripts.baselines import measure
 from sb3_ampo.experiments.agents import make_agent
 from sb3_ampo.experiments.envs import make_env
@@ -128,6 +129,23 @@ def test_every_switch_of_the_ablation_is_taken_by_the_agent(continuous, name):
     for agent in ablation.switches(continuous):
         make_agent("ampo", make_env(task.env, {}, 0), agent.options_for(task.env))
     assert ("caution" in [agent.label for agent in ablation.switches(continuous)]) == continuous
+
+
+def test_a_niche_gives_each_switch_the_same_seeds():
+    def trial(seed, settings=None, score_decay=1):
+        return {"greedy": seed * score_decay * (settings or {"zoom": 10})["zoom"]}
+
+    table = niches.table(niches.Niche("", ["zoom", "score_decay=0"], {"Task": trial}), [1, 3])
+    assert "| Task: greedy | 20 (10, 30) | 2 (1, 3) | 0 (0, 0) |" in table
+
+
+@pytest.mark.parametrize(("env_id", "action", "mirrored"), [("CartPole-v1", 0, 1), ("Pendulum-v1", [1.5], [-1.5])])
+def test_a_rewired_env_mirrors_its_actions_after_so_many_steps(env_id, action, mirrored):
+    rewired, plain = Rewired(env_id, 2), gym.make(env_id)
+    for env in (rewired, plain):
+        env.reset(seed=0)
+    for meant in (action, action, mirrored, mirrored):
+        np.testing.assert_allclose(rewired.step(np.array(action))[0], plain.step(np.array(meant))[0])
 
 
 def test_a_price_is_the_change_from_the_defaults_on_the_same_seed(tmp_path):

@@ -4,4 +4,4 @@ seeds: 1
 timesteps: 2_000_000
 eval_episodes: 10
 agents: [ampo]
-envs: [HalfCheetah-v5]
+envs: [HalfCheetah-v5, Ant-v5]
