@@ -11,9 +11,11 @@ from torch import nn
 from sb3_ampo.ampo.critic import BackupValues, Critic
 from sb3_ampo.learning.fitting import in_chunks
 from sb3_ampo.learning.heads import GaussianHead, TableHead
+from sb3_ampo.learning.networks import absorb
 from sb3_ampo.learning.randomness import normal_like, uniform_like
 from sb3_ampo.spaces.actions import ActionLayout, sample_choices
 from sb3_ampo.spaces.box import middle
+from sb3_ampo.spaces.encoders import Drift
 
 # Actions enter on about [−2, 2], so that they vary about as much as the standardised observations beside them.
 _HALF_RANGE = 2.0
@@ -65,9 +67,8 @@ class GaussianCritic(JointCritic):
     @th.no_grad()
     def follow(self, old: GaussianHead) -> None:
         if not self.is_blank:  # with no Q to keep, its first weights should suit the new unit
-            weights, shift = self.first_layer.weight[:, -len(self.extent) :], middle(self.low, self.high, old.extent)
-            self.first_layer.bias += weights @ self.describe(None, shift)
-            weights *= old.extent / self.extent
+            drift = Drift(ratio=old.extent / self.extent, shift=self.describe(None, middle(self.low, self.high, old.extent)))
+            absorb(self.first_layer.weight[:, -len(self.extent) :], self.first_layer.bias, drift)
         self.extent.copy_(old.extent)
 
     def describe(self, old: Any, choices: th.Tensor) -> th.Tensor:

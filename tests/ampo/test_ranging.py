@@ -6,14 +6,10 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
+from benchmarks.envs.variants import rescaled
 from benchmarks.envs.work import Joints
 from sb3_ampo import AMPO
 from sb3_ampo.learning.heads import policy_at
-
-
-def scaled_pendulum(low, high):
-    space = spaces.Box(low, high, (1,))
-    return gym.wrappers.TransformAction(gym.make("Pendulum-v1"), lambda action: 4 * (action - low) / (high - low) - 2, space)
 
 
 def first_policy(model):
@@ -24,13 +20,13 @@ def first_policy(model):
 
 @pytest.mark.parametrize(("low", "high", "n_rollouts"), [(-2, 2, 0), (-100, 100, 5), (0, 1000, 6)])
 def test_real_bounds_are_filled_before_anything_is_learned(low, high, n_rollouts):
-    model = AMPO("MlpPolicy", scaled_pendulum(low, high), seed=0).learn(256 * n_rollouts)
+    model = AMPO("MlpPolicy", rescaled("Pendulum-v1", low, high), seed=0).learn(256 * n_rollouts)
     assert first_policy(model) == pytest.approx(((low + high) / 2, 0.7 * (high - low) / 2), rel=1e-4)
     assert model.policy.score_net.is_blank and not model.learn(256).policy.score_net.is_blank
 
 
 def test_no_critics_first_weights_grow_with_the_zoom():
-    model = AMPO("MlpPolicy", scaled_pendulum(-100, 100), settings={"pessimism": 1}, seed=0).learn(256 * 6)
+    model = AMPO("MlpPolicy", rescaled("Pendulum-v1", -100, 100), settings={"pessimism": 1}, seed=0).learn(256 * 6)
     model.drive.learner.critic.follow(policy_at(model.policy, th.zeros(1, 1, 2)))  # these rewards need no curiosity
     for critic in (model.policy.critic, model.twin.critic, model.drive.learner.critic):
         sizes = critic.first_layer.weight.norm(dim=0)
@@ -95,7 +91,7 @@ def test_a_rollout_that_is_too_short_to_tell_ends_the_search_narrow():
 def test_after_the_search_the_units_of_the_action_change_nothing(low, high):
     probe, policies = np.float32([[1, 0, 0], [0, 1, 2], [-1, 0, -3]]), []
     for bounds in ((-2, 2), (low, high)):
-        model = searched(scaled_pendulum(*bounds), policy_kwargs={"optimizer_class": th.optim.SGD}, learning_rate=0.01)
+        model = searched(rescaled("Pendulum-v1", *bounds), policy_kwargs={"optimizer_class": th.optim.SGD}, learning_rate=0.01)
         model.steps.forget(1)
         model.set_random_seed(1)
         policies.append(np.interp(model.learn(768).predict(probe, deterministic=True)[0], bounds, (-1, 1)))
@@ -105,7 +101,7 @@ def test_after_the_search_the_units_of_the_action_change_nothing(low, high):
 
 @pytest.mark.parametrize(("low", "high", "settings"), [(-100, 100, {"zoom": 1}), (-1e9, 1e9, {})])
 def test_without_a_search_learning_starts_at_once_near_zero(low, high, settings):
-    model = AMPO("MlpPolicy", scaled_pendulum(low, high), settings=settings, seed=0).learn(256)
+    model = AMPO("MlpPolicy", rescaled("Pendulum-v1", low, high), settings=settings, seed=0).learn(256)
     assert not model.policy.score_net.is_blank and max(map(abs, first_policy(model))) < 3
 
 
