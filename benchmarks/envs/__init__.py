@@ -3,6 +3,7 @@
 import gymnasium as gym
 
 from benchmarks.envs.control import Dmc, partly_observed
+from benchmarks.envs.costs import Misses, Pits, Queues
 from benchmarks.envs.puzzles import DeepSea, Knapsack, MaskedTaxi, PixelCatch, RecallCue
 from benchmarks.envs.work import Inventory, Joints, Portfolio, Reach, Thermal
 
@@ -11,5 +12,8 @@ gym.register("PixelCatch-v0", PixelCatch, reward_threshold=0.9)
 gym.register("RecallCue-v0", RecallCue, reward_threshold=0.95)
 for _env in (DeepSea, Dmc, Inventory, Joints, Knapsack, Portfolio, Reach, Thermal):
     gym.register(f"{_env.__name__}-v0", _env)
+gym.register("Misses-v0", Misses, max_episode_steps=140)
+gym.register("Pits-v0", Pits, max_episode_steps=80)
+gym.register("Queues-v0", Queues, max_episode_steps=200)
 gym.register("BlindCartPole-v0", partly_observed, max_episode_steps=500, kwargs={"env_id": "CartPole-v1", "shown": [0, 2]})
 gym.register("BlindPendulum-v0", partly_observed, max_episode_steps=200, kwargs={"env_id": "Pendulum-v1", "shown": [0, 1]})

@@ -1,4 +1,4 @@
-"""Registered envs with other actions than their own."""
+"""Registered envs with other actions, rewards or ends than their own."""
 
 from typing import Any
 
@@ -32,3 +32,26 @@ class Rewired(gym.Wrapper):
             space: Any = self.action_space
             action = (space.n - 1 if isinstance(space, spaces.Discrete) else space.low + space.high) - action
         return super().step(action)
+
+
+class Terminating(gym.Wrapper):
+    """It reports its time limit as ``terminated``, as many hand-written envs do."""
+
+    def __init__(self, env_id: str) -> None:
+        super().__init__(gym.make(env_id))
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = super().step(action)
+        return observation, reward, terminated or truncated, False, info
+
+
+class JudgedAtTheEnd(Terminating):
+    """Only the last step pays, by this entry of its info."""
+
+    def __init__(self, env_id: str, key: str) -> None:
+        super().__init__(env_id)
+        self.key = key
+
+    def step(self, action: Any) -> Any:
+        observation, _, over, truncated, info = super().step(action)
+        return observation, float(info[self.key]) if over else 0.0, over, truncated, info

@@ -17,9 +17,8 @@ from sb3_ampo.learning.backprop import readout_error
 from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.heads import QEstimate
 from sb3_ampo.learning.novelty import Frontier, novelty
-from sb3_ampo.learning.scarcity import scarcity
+from sb3_ampo.learning.scarcity import gains, hard_costs, scarcity
 from sb3_ampo.learning.settings import Settings
-from sb3_ampo.learning.transitions import Transitions
 
 _WIDTHS = [64, 64]
 _RATE = 1.5e-3
@@ -27,6 +26,7 @@ _FADED = 0.1  # a weight below this is not worth the work
 _NEED_RATE = 0.2
 _SIGNAL_GAIN = 2.0
 _ENOUGH_FINDS = 10  # so many halve the need
+_GUIDANCE_OF_COSTS = 15  # where as many are hard as easy
 _MAX_COUNTS = 2**18
 
 
@@ -78,9 +78,9 @@ class Curiosity(nn.Module):
     ) -> QEstimate:
         """``q`` with the advantages of novelty added."""
         if s.curiosity >= _FADED:
-            gains = _gains(batch.backup.steps)[:n_latest]
-            self.finds += (gains[1:] & ~gains[:-1]).sum()
-            self.need.lerp_(0.5 ** (self.finds / _ENOUGH_FINDS) * _need(q, batch, s), _NEED_RATE)
+            gained = gains(batch.backup.steps)[:n_latest]
+            self.finds += (gained[1:] & ~gained[:-1]).sum()
+            self.need.lerp_(0.5 ** (self.finds / _ENOUGH_FINDS) * _need(q, batch, s, self.learner is None), _NEED_RATE)
         weight, old = s.curiosity * self.need.item(), batch.old
         if weight >= _FADED:
             if self.learner is None:
@@ -110,23 +110,23 @@ def _counted_values(frontier: Any, batch: Batch, n_latest: int) -> tuple[th.Tens
     # What cannot be chosen counts as tried.
     tried = taken if head.legal is None else taken + ~head.legal
     frontier.visits.index_add_(0, states[:n_latest], tried[:n_latest])
-    best = _gains(steps) & (steps.rewards == steps.rewards.max())
+    best = gains(steps) & (steps.rewards == steps.rewards.max())
     frontier.plan(states, taken, steps.following(states, finals), steps.terminated, best)
     return frontier.preferences(chosen), frontier.promise(chosen)
 
 
-def _gains(steps: Transitions) -> th.Tensor:
-    """The steps with a positive reward. Where every step costs, an end that costs no more than a usual step is a gain too."""
-    all_cost = (steps.rewards[~steps.terminated] < 0).all()
-    return (steps.rewards > 0) | (all_cost & steps.terminated & (steps.rewards >= steps.rewards.median()))
+def _need(q: QEstimate, batch: Batch, s: Settings, counted: bool) -> float:
+    """Near 1 while rewards are scarce, costs are easy to avoid, and a state's value stands out no more than an advantage.
 
-
-def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
-    """Near 1 while rewards are scarce, and a typical state's value stands out no more than an advantage does."""
+    :param counted: whether states are counted. That search ends once it has tried everything, so costs need not stop it
+    """
     widest = batch.old.advantages(q.values).abs().flatten(1).amax(1)
     if not widest.any():
         return 1.0
-    typical = batch.values.median()
+    steps, layout, typical = batch.backup.steps, batch.old.layout, batch.values.median()
     contrast = (batch.values - typical).abs().median() + typical.clamp(min=0)
-    guidance = (contrast / (q.unit * widest[widest > 0].median())).item()
-    return scarcity(batch.backup.steps, batch.old.layout) / (1 + min(guidance / s.guidance, 1e6) ** 4)
+    guidance, scarce = (contrast / (q.unit * widest[widest > 0].median())).item(), scarcity(steps, layout)
+    if not counted and s.curiosity * scarce >= _FADED:
+        hard = hard_costs(steps, batch.backup.features[: len(steps)], layout)
+        guidance = max(guidance, _GUIDANCE_OF_COSTS * hard / max(1 - hard, 1e-6))
+    return scarce / (1 + min(guidance / s.guidance, 1e6) ** 4)

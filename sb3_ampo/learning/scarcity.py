@@ -8,6 +8,7 @@ from sb3_ampo.spaces.components import is_continuous
 
 _JUDGED_ROWS = 256  # the first of a batch, which are the latest rollout's
 _RARE_STEPS = 40  # gains are rare if so many steps often pass without one
+_ROUNDING = 1e-4  # by which equal rewards may differ, once replay has converted their units many times
 
 
 def scarcity(steps: Transitions, layout: ActionLayout) -> float:
@@ -16,16 +17,42 @@ def scarcity(steps: Transitions, layout: ActionLayout) -> float:
     rarity = (rewards <= 0).float().mean().item() ** _RARE_STEPS
     if not rarity:
         return 0.0
-    actions = layout.entries(layout.to_env(steps.choices[:_JUDGED_ROWS])) if is_continuous(layout.space) else None
-    return rarity * _poverty(rewards, actions) ** 4
-
-
-def _poverty(rewards: th.Tensor, actions: th.Tensor | None) -> float:
-    """Near 1 where the rewards take only a few values, or are a cost of the Box ``actions``."""
     repeated = 1 - len(rewards.unique()) / len(rewards)
-    if actions is None:
-        return repeated
+    return rarity * max(repeated, _action_cost(rewards, steps.choices[:_JUDGED_ROWS], layout)) ** 4
+
+
+def gains(steps: Transitions) -> th.Tensor:
+    """The steps with a positive reward. Where every step costs, an end that costs no more than a usual step is a gain too."""
+    all_cost = (steps.rewards[~steps.terminated] < 0).all()
+    return (steps.rewards > 0) | (all_cost & steps.terminated & (steps.rewards >= steps.rewards.median()))
+
+
+def hard_costs(steps: Transitions, features: th.Tensor, layout: ActionLayout) -> float:
+    """The share of the costly steps that it takes foresight to avoid, such as those of a long queue or a missed ball.
+
+    A cost is easy if it is one of the action's size, or if only other actions have escaped it in the very same state, as
+    beside a pit. An idle policy may avoid all of those, so they say nothing of what else there is to find.
+    """
+    others = ~gains(steps)
+    cheapest = steps.rewards.where(others, -th.inf).max()
+    free = steps.rewards >= cheapest * (1 + _ROUNDING)
+    if free.all() or _action_cost(steps.rewards[others], steps.choices[others], layout) > 0.5:
+        return 0.0
+    states, pairs = _fingerprints(features), _fingerprints(th.cat([features, steps.choices], 1))
+    return (~th.isin(states[~free], states[free]) | th.isin(pairs[~free], pairs[free])).float().mean().item()
+
+
+def _fingerprints(rows: th.Tensor) -> th.Tensor:
+    """One number for each row, which is far quicker to sort."""
+    return (rows.double() @ th.arange(1, rows.shape[1] + 1, device=rows.device).double().sin()).float()
+
+
+def _action_cost(rewards: th.Tensor, choices: th.Tensor, layout: ActionLayout) -> float:
+    """The share of the rewards' variance that a Box action explains by itself."""
+    if not is_continuous(layout.space):
+        return 0.0
+    actions = layout.entries(layout.to_env(choices))
     terms, centred = th.cat([actions, actions**2, actions.abs()], 1).double().cpu(), (rewards - rewards.mean()).double().cpu()
     terms = terms - terms.mean(0)
     explained = terms @ th.linalg.lstsq(terms, centred[:, None], driver="gelsd").solution
-    return max(repeated, (explained.square().sum() / centred.square().sum()).nan_to_num(1).clamp(max=1).item())
+    return (explained.square().sum() / centred.square().sum()).nan_to_num(1).clamp(max=1).item()

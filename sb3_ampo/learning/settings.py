@@ -130,7 +130,7 @@ TUNED = {
     "recency": Tuned(1, (0.5, 1.5, 1), 0, 100),
     # How quickly replay gives up old rows that the latest rollout contradicts.
     "forgetting": Tuned(1, 1, 0, 1),
-    # Curiosity is halved where a typical state's value stands out by this many advantages.
+    # Curiosity is halved where a typical state's value stands out by this many advantages, or hard costs guide as much.
     "guidance": Tuned(6, 6, 1e18, 1e18),
     # The factor by which a Gaussian widens after each of its first rollouts, toward wide bounds.
     "zoom": Tuned(1, 4, 1, 100),

@@ -1,13 +1,19 @@
 """The drive toward what is new: what it counts, what it leaves alone, and when it gives way."""
 
+from dataclasses import replace
+
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.envs import DeepSea
+from benchmarks.envs.variants import JudgedAtTheEnd
 from sb3_ampo import AMPO, MDPO
 from sb3_ampo.learning.novelty import Frontier, novelty, predictability
+from sb3_ampo.learning.scarcity import hard_costs
 from tests.support.envs import Cue, Scripted, build
 from tests.support.runs import logged, weights
 
@@ -87,3 +93,44 @@ def test_a_reward_that_random_actions_would_not_find_is_found(agent):
 )
 def test_where_every_step_costs_a_cheap_end_counts_as_a_find(rewards, n_finds):
     assert build(AMPO, Scripted(rewards, terminates=True, truncates=False)).learn(64).drive.finds == n_finds
+
+
+@pytest.mark.parametrize(
+    ("steps", "share"),
+    [
+        ([(0, 0, -1), (0, 1, 0)], 0),
+        ([(0, 0, -1), (0, 1, -1), (1, 0, 0)], 1),
+        ([(0, 0, -1), (0, 0, 0), (0, 1, 0)], 1),
+        ([(0, 0, -9), (0, 1, -2), (1, 0, -3), (1, 1, -3), (2, 0, -3), (3, 0, 5)], 0.75),
+        ([(0, 0, -1), (1, 1, -1), (2, 0, 4)], 0),
+    ],
+    ids=["a pit", "no way out", "bad luck", "measured from the cheapest", "equal costs"],
+)
+def test_a_cost_is_hard_unless_another_action_escapes_it(steps, share):
+    """Each step is a state, a choice and a reward."""
+    states, choices, rewards = th.tensor(steps).T
+    model = build(AMPO, Scripted([0.0] * 9), n_steps=len(steps)).learn(len(steps))
+    rollout = replace(model.rollout_buffer.rollout(), choices=choices[:, None], rewards=rewards.float())
+    assert hard_costs(rollout, th.eye(4)[states], model.policy.layout) == share
+
+
+@pytest.mark.parametrize(
+    ("make_env", "is_curious"),
+    [
+        (lambda: gym.make("Queues-v0"), False),
+        (lambda: gym.make("CartPole-v1", sutton_barto_reward=True), False),
+        (lambda: JudgedAtTheEnd("Reacher-v5", "reward_dist"), False),
+        (lambda: gym.make("Pits-v0"), True),
+        (lambda: gym.make("MountainCarContinuous-v0"), True),
+        (lambda: gym.wrappers.FlattenObservation(DeepSea(12)), True),
+    ],
+    ids=["queues", "a fall", "a final distance", "pits", "a cost of the action", "a cost of the way"],
+)
+def test_it_gives_way_to_costs_that_are_the_task_and_to_no_others(make_env, is_curious):
+    model = AMPO("MlpPolicy", make_env(), n_steps=256, seed=0).learn(4096)
+    assert (model.logger.name_to_value["train/curiosity"] > 0) == is_curious
+
+
+def test_a_task_of_misses_is_learned():
+    model = AMPO("MlpPolicy", "Misses-v0", seed=0).learn(10_000)
+    assert evaluate_policy(model, model.env, 5)[0] > -2  # of 20 balls
