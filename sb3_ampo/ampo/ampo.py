@@ -229,7 +229,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _remember(self, rollout: Transitions) -> None:
         if self.ranging.has_claimed:
             return
-        steps, infos = (rollout, []) if self.collector.recorder is None else self.collector.recorder.annotate(rollout)
+        recorder, buffer = self.collector.recorder, self.rollout_buffer
+        steps, infos = (rollout, []) if recorder is None else recorder.annotate(rollout, buffer.to_rows(buffer.rewards))
         self.replay.add(steps, self.replay_size, infos)
         if isinstance(self.policy, MlpLstmPolicy):
             self.replay.renew_states(self.policy.advance, options.rows_to_replay(self, len(rollout)), self.rng)

@@ -251,7 +251,10 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         return prepared
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
-        return self.collector.collect(self, env, callback, rollout_buffer)
+        is_complete = self.collector.collect(self, env, callback, rollout_buffer)
+        if self.collector.rescaling is not None:
+            self.collector.rescaling.convert_replay(self.replay)
+        return is_complete
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout may run past the budget.
@@ -261,6 +264,8 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
         """Update on the latest rollout. If that fails or is interrupted, the model stays as it was."""
         self._check_options()
         rollout = self.rollout_buffer.rollout()
+        if self.collector.rescaling is not None:
+            rollout = self.collector.rescaling.converted(rollout)
         with blaming_huge_observations(self.rollout_buffer.observations), rollback_on_failure(self):
             self._update(rollout)
             self.policy.refuse_ignored_overrides(rollout.observations, rollout.choices)  # once outputs are not all 0

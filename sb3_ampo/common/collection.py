@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ampo.arrays import numpy_twin
 from sb3_ampo.common.acting import actor_class
 from sb3_ampo.common.staging import Staging
+from sb3_ampo.learning.rescaling import Rescaling
 from sb3_ampo.parsing import flag
 from sb3_ampo.spaces.masks import InfoMasks, MaskSource, ObservationMasks, find_masks, mark_newest_mask
 from sb3_ampo.spaces.vector_envs import idle_envs
@@ -26,6 +27,7 @@ class Collector:
         self.use_masking: bool | None = None
         self.last_infos: list[dict[str, Any]] | None = None  # of the last step, if there was one since the reset
         self.recorder: Any = None  # of the latest rollout, for hindsight goals
+        self.rescaling: Rescaling | None = None  # likewise, under VecNormalize
 
     def collect(self, model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
         """Fill the buffer. Callbacks read this method's locals by name, so those are SB3's."""
@@ -42,7 +44,7 @@ class Collector:
         actor.recall(model._last_memory)
         store = rollout_buffer if late is None else Staging(rollout_buffer, late)
         new_obs: Any = model._last_obs
-        n_steps, idle = 0, None
+        n_steps, idle, self.rescaling = 0, None, Rescaling.of(env)
         while not store.full:
             obs, episode_starts = new_obs, model._last_episode_starts
             obs_tensor = th.from_numpy(obs) if on_cpu and isinstance(obs, np.ndarray) else obs_as_tensor(obs, model.device)
@@ -57,6 +59,8 @@ class Collector:
             clipped_actions = actions
             new_obs, rewards, dones, infos = env.step(actions)
             model.num_timesteps += env.num_envs if idle is None else int((~idle).sum())
+            if self.rescaling is not None:
+                self.rescaling.record(rewards, idle)
             if self.recorder is not None:
                 self.recorder.record(episode_starts, idle, new_obs, rewards, infos)
 

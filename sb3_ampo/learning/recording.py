@@ -10,6 +10,7 @@ from sb3_ampo.learning.goals import Hindsight
 from sb3_ampo.learning.normalization import Normalization
 from sb3_ampo.learning.replay import Replay
 from sb3_ampo.learning.transitions import Transitions
+from sb3_ampo.spaces.idle_steps import real_steps
 from sb3_ampo.spaces.observations import map_leaves
 
 _MAX_INFO_ENTRIES = 256  # of one array
@@ -44,14 +45,16 @@ class Recorder:
             }
         )
 
-    def annotate(self, rollout: Transitions) -> tuple[Transitions, list[dict[str, Any]]]:
-        """The rollout as the env gave it, ready to be relabelled, and its infos."""
+    def annotate(self, rollout: Transitions, rewards: th.Tensor) -> tuple[Transitions, list[dict[str, Any]]]:
+        """The rollout as the env gave it, ready to be relabelled, and its infos.
+
+        :param rewards: as they stand in the buffer, where a callback may have edited them
+        """
         staged = map_leaves(lambda *steps: np.stack(steps, 1), *self.steps)
-        idle = staged.pop("idle")
-        envs, real = np.arange(len(idle))[:, None], idle.argsort(1, kind="stable")[:, : len(rollout) // len(idle)]
-        rows = map_leaves(lambda column: column[envs, real].reshape(-1, *column.shape[2:]), staged)
+        real = real_steps(staged.pop("idle"), len(rollout))
+        rows = map_leaves(lambda column: column[real], staged)
         infos = rows.pop("infos").tolist()
-        rows["rewards"] += self.normalization.undo_rewards(rollout.rewards.cpu().numpy() - rows["seen_rewards"])  # edits
+        rows["rewards"] += self.normalization.undo_rewards(rewards.cpu().numpy() - rows["seen_rewards"])  # edits
         rows = map_leaves(lambda column: th.as_tensor(column, device=rollout.rewards.device), rows)
         raw = replace(rollout, observations=rows["observations"], rewards=rows["rewards"]).followed_by(rows["following"])
         return self.hindsight.annotate(raw, rows["following"], rows["episodes"], infos), infos

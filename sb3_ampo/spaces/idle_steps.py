@@ -1,4 +1,4 @@
-"""Keeping the idle steps of a batch that resets late out of the counts of SB3's wrappers."""
+"""Keeping the idle steps of a batch that resets late out of a rollout's rows, and the counts of SB3's wrappers."""
 
 import traceback
 from typing import Any
@@ -6,6 +6,12 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
+
+
+def real_steps(idle: np.ndarray, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The env and the step that each row of a rollout came from. :param idle: (envs, steps)"""
+    steps = idle.argsort(1, kind="stable")[:, : n_rows // len(idle)]
+    return np.arange(len(idle)).repeat(steps.shape[1]), steps.ravel()
 
 
 class IdleStepEraser:

@@ -49,6 +49,13 @@ def moments_of(normalizer: VecNormalize) -> dict[str, Any]:
     return normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {"": normalizer.obs_rms}
 
 
+def passed_on(env: VecEnv, inner: VecEnvWrapper) -> tuple[bool, bool]:
+    """Whether the wrappers around ``inner`` are known to leave its observations as they are, and its rewards."""
+    wrappers = wrappers_of(env)
+    changing = {type(wrapper) for wrapper in wrappers[wrappers.index(inner) + 1 :]} - set(_KEEP_OBSERVATIONS)
+    return not changing, changing <= {VecFrameStack, VecTransposeImage}
+
+
 def refuse_unknown_wrappers(wrappers: list[VecEnvWrapper], remedy: str) -> None:
     for wrapper in wrappers:
         if type(wrapper) not in (*_KEEP_OBSERVATIONS, *_BUILT_IN):
