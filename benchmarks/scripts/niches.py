@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
+from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.envs.variants import Rewired, rescaled, with_placeholders
+from benchmarks.envs.variants import JudgedAtTheEnd, Rewired, Terminating, rescaled, with_placeholders
 from benchmarks.measuring import publish, use_one_thread
 from benchmarks.scoring.runs import run
 from benchmarks.scoring.tasks import find_task
@@ -32,6 +34,24 @@ def on_env(make_env: Callable[[], gym.Env], budget: int, seed: int, **options: A
     """It is evaluated on the env that it trained on, as that stands at the end."""
     model = AMPO("MlpPolicy", env := make_env(), seed=seed, **options).learn(budget)
     return {"greedy": data.mean_return(env, data.greedy(model))}
+
+
+def on_id(env_id: str, budget: int, **arguments: Any) -> Trial:
+    return partial(on_env, partial(gym.make, env_id, **arguments), budget)
+
+
+def normalized(env_id: str, budget: int, seed: int, **options: Any) -> data.Row:
+    env = VecNormalize(make_vec_env(partial(gym.make, env_id), seed=seed))
+    act = data.greedy(AMPO("MlpPolicy", env, seed=seed, **options).learn(budget))
+    return {"greedy": data.mean_return(gym.make(env_id), lambda observation: act(env.normalize_obs(observation)))}
+
+
+def in_each_form(name: str, env_id: str, budget: int) -> dict[str, Trial]:
+    return {
+        f"{name}, {budget:,} steps": on_id(env_id, budget),
+        f"{name}, with a time limit that terminates": partial(on_env, partial(Terminating, env_id), budget),
+        f"{name}, under VecNormalize": partial(normalized, env_id, budget),
+    }
 
 
 def on_task(name: str, seed: int, **options: Any) -> data.Row:
@@ -96,6 +116,26 @@ NICHES = {
         ["guidance"],
         on_tasks("MountainCarContinuous FrozenLake DeepSea cartpole-swingup_sparse"),
     ),
+    "costs": Niche(
+        "Costs that take few values",
+        ["guidance", "curiosity=0"],
+        {
+            "Queues, 20,000 steps": on_id("Queues-v0", 20_000),
+            "Misses, 20,000 steps": on_id("Misses-v0", 20_000),
+            "Reacher by its final distance, 30,000 steps": partial(
+                on_env, partial(JudgedAtTheEnd, "Reacher-v5", "reward_dist"), 30_000
+            ),
+            "Pits, 40,000 steps": on_id("Pits-v0", 40_000),
+            "Pits, blurred": on_id("Pits-v0", 40_000, blur=0.05),
+        },
+    ),
+    "forms": Niche(
+        "The same task in the forms that users give it",
+        [],
+        in_each_form("Pendulum", "Pendulum-v1", 10_000)
+        | in_each_form("Thermal", "Thermal-v0", 25_000)
+        | in_each_form("HalfCheetah", "HalfCheetah-v5", 25_000),
+    ),
     "memory": Niche(
         "Memory, at replay_ratio=144",
         ["memory_decay"],
@@ -131,5 +171,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     use_one_thread()
     for key in arguments.niches:
-        title = f"{NICHES[key].title}. Each column switches one mechanism off, on seeds {arguments.seeds}"
+        title = f"{NICHES[key].title}. Each further column switches one mechanism off. The seeds are {arguments.seeds}"
         publish(f"niches/{key}", {title: table(NICHES[key], arguments.seeds)})

@@ -18,6 +18,7 @@ from sb3_ampo.ampo import offline, options
 from sb3_ampo.ampo.averaging import Averaging
 from sb3_ampo.ampo.critic_fit import decay_weights, fit_critic
 from sb3_ampo.ampo.curiosity import Curiosity
+from sb3_ampo.ampo.deadline import allow_for_deadline
 from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, replay_contradiction
 from sb3_ampo.ampo.noise import allow_for_noise
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
@@ -159,6 +160,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             self._start_critics(drawn, s)
             batch = self._evaluate(drawn, s)  # π^t, Retrace
             contradiction = self._review(batch, rollout, s)
+            allow_for_deadline(batch)
             left = allow_for_noise(policy.critic, batch, n_latest, s)
             self._improve(batch, n_latest, s, request.times(left) if self.step_size is None else request)
         for keeper in (self.replay, self.steps):

@@ -4,10 +4,11 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_ampo.learning.regression import explained_shares
+
 _REFERENCE_ROWS = 1024
 _MAX_DIMENSIONS = 256
 _RESOLUTION = 50.0  # the mean squared distance between states, in units of the kernel's squared width
-_RIDGE = 1e-3
 _STEP_COST, _SWEEPS = 0.02, 24
 _PAID = -0.5  # the best reward so far draws like a choice that was tried twice, or the search would shun it
 _NOWHERE = -20.0  # less new than any count makes a choice
@@ -38,10 +39,7 @@ def _likeness(keys: th.Tensor, reference: th.Tensor) -> th.Tensor:
 def predictability(centred: th.Tensor, continues: th.Tensor) -> th.Tensor:
     """The share of each entry's variance that a linear fit on the step before explains. Noise has none, and so is not new."""
     rows = continues.nonzero()[:, 0][: 2 * _REFERENCE_ROWS]
-    before, after = centred[rows].double(), centred[rows + 1].double()
-    covariance, cross = before.T @ before, before.T @ after
-    covariance.diagonal().add_(_RIDGE * covariance.diagonal().mean() + 1e-12)
-    return ((cross * th.linalg.solve(covariance, cross)).sum(0) / (after.square().sum(0) + 1e-12)).to(centred)
+    return explained_shares(centred[rows].double(), centred[rows + 1].double()).to(centred)
 
 
 class Frontier(nn.Module):
