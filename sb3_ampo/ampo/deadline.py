@@ -1,4 +1,4 @@
-"""Episodes that all terminate at one step, which the observations give no sign of."""
+"""A last step at which episodes terminate, and which the observations give no sign of."""
 
 import torch as th
 
@@ -9,30 +9,27 @@ from sb3_ampo.returns import reverse_scan
 _LEAST_ENDS, _JUDGED_ROWS = 3, 1024
 
 
-def is_hidden_deadline(batch: Batch) -> bool:
-    """Where the features tell the time, the critic can learn the true values, and is left to."""
+def hidden_deadline(batch: Batch) -> th.Tensor | None:
+    """The rows at such a step, if most terminations are there. Where the features tell the time, the critic can learn it."""
     steps = batch.backup.steps
-    if steps.terminated.sum() < _LEAST_ENDS or not th.equal(
-        steps.terminated, steps.episode_steps == steps.episode_steps.max()
-    ):
-        return False
+    last = steps.episode_steps == steps.episode_steps.max()
+    if not steps.terminated[last].all() or last.sum() < max(int(steps.terminated.sum()) / 2, _LEAST_ENDS):
+        return None
     rows = slice(None, None, -(-len(batch) // _JUDGED_ROWS))
     features, clock = batch.features[rows].double(), steps.episode_steps[rows, None].double()
-    if 2 * features.shape[1] > len(features) or steps.terminated.all():  # a fit would explain any clock, or there is none
-        return False
-    return explained_shares(features - features.mean(0), clock - clock.mean()).item() < 0.5
+    if 2 * features.shape[1] > len(features) or last.all():  # a fit would explain any clock, or there is none
+        return None
+    return last if explained_shares(features - features.mean(0), clock - clock.mean()) < 0.5 else None
 
 
 def allow_for_deadline(batch: Batch) -> None:
     """Take the drop in value at such an end out of the targets. As noise, it would drown the advantages.
 
-    That adds one constant to the last reward of every episode, and another to every target so that their mean stays.
-    Neither changes which policy is best.
+    It is a control variate: one constant is added to the rewards there, and another to every target so that their mean stays.
     """
-    if not is_hidden_deadline(batch):
+    if (last := hidden_deadline(batch)) is None:
         return
-    backup, weights = batch.backup, batch.weights / batch.weights.sum()
-    ends = backup.steps.terminated.float()
+    backup, weights, ends = batch.backup, batch.weights / batch.weights.sum(), last.float()
     bonus = -ends * ((weights * ends) @ batch.td_errors) / (weights @ ends)
     carried = reverse_scan(bonus, backup.discounts * backup.traces)
     batch.returns += carried - weights @ carried

@@ -1,4 +1,4 @@
-"""Episodes that all terminate at one step."""
+"""Episodes that terminate at one step."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.envs.variants import Terminating
 from sb3_ampo import AMPO, MDPO
-from sb3_ampo.ampo.deadline import allow_for_deadline, is_hidden_deadline
+from sb3_ampo.ampo.deadline import allow_for_deadline, hidden_deadline
 from tests.support.envs import Scripted, build_incurious
 
 
@@ -33,7 +33,17 @@ def evaluated(env, **options):
     ids=["no clock", "a clock", "one step", "truncated", "ends at any time"],
 )
 def test_only_an_end_that_is_fixed_and_unseen_counts(make_env, hidden):
-    assert is_hidden_deadline(evaluated(make_env())[1]) == hidden
+    assert (hidden_deadline(evaluated(make_env())[1]) is not None) == hidden
+
+
+@pytest.mark.parametrize(("n_early", "hidden"), [(8, True), (9, False)])
+def test_earlier_ends_are_no_part_of_it_and_must_be_the_fewer(n_early, hidden):
+    batch = evaluated(ending([1.0] * 8))[1]
+    terminated = batch.backup.steps.terminated
+    at_the_limit = terminated.clone()
+    terminated[(~terminated).nonzero()[:n_early]] = True
+    found = hidden_deadline(batch)
+    assert th.equal(found, at_the_limit) if hidden else found is None
 
 
 @pytest.mark.parametrize("gae_lambda", [0, 0.7, 1])
