@@ -3,7 +3,7 @@
 import gymnasium as gym
 
 from benchmarks.envs.control import Dmc, partly_observed
-from benchmarks.envs.costs import Misses, Pits, Queues
+from benchmarks.envs.costs import Misses, Pits, Queues, Stock
 from benchmarks.envs.puzzles import DeepSea, Knapsack, MaskedTaxi, PixelCatch, RecallCue
 from benchmarks.envs.work import Inventory, Joints, Portfolio, Reach, Thermal
 
@@ -15,5 +15,6 @@ for _env in (DeepSea, Dmc, Inventory, Joints, Knapsack, Portfolio, Reach, Therma
 gym.register("Misses-v0", Misses, max_episode_steps=140)
 gym.register("Pits-v0", Pits, max_episode_steps=80)
 gym.register("Queues-v0", Queues, max_episode_steps=200)
+gym.register("Stock-v0", Stock, max_episode_steps=100)
 gym.register("BlindCartPole-v0", partly_observed, max_episode_steps=500, kwargs={"env_id": "CartPole-v1", "shown": [0, 2]})
 gym.register("BlindPendulum-v0", partly_observed, max_episode_steps=200, kwargs={"env_id": "Pendulum-v1", "shown": [0, 1]})

@@ -24,6 +24,22 @@ class Queues(gym.Env):
         return self.jobs.astype(np.float32), -float(self.jobs @ self.COSTS), False, False, {}
 
 
+class Stock(gym.Env):
+    """Order up to 10 a day, for a demand of about 4. Stock costs 1 a day, a backlog 5 and an order 3."""
+
+    LIMIT = 20
+    observation_space, action_space = spaces.Discrete(2 * LIMIT + 1, start=-LIMIT), spaces.Discrete(11)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict]:
+        super().reset(seed=seed)
+        self.level = 0
+        return self.level, {}
+
+    def step(self, action: Any) -> tuple[int, float, bool, bool, dict]:
+        self.level = min(max(self.level + int(action) - int(self.np_random.poisson(4)), -self.LIMIT), self.LIMIT)
+        return self.level, -float(max(self.level, -5 * self.level) + 3 * (action > 0)), False, False, {}
+
+
 class Misses(gym.Env):
     """A ball falls onto one of 7 places every 7 steps. It costs 1 unless the paddle is there."""
 

@@ -80,7 +80,7 @@ class Curiosity(nn.Module):
         if s.curiosity >= _FADED:
             gained = gains(batch.backup.steps)[:n_latest]
             self.finds += (gained[1:] & ~gained[:-1]).sum()
-            self.need.lerp_(0.5 ** (self.finds / _ENOUGH_FINDS) * _need(q, batch, s, self.learner is None), _NEED_RATE)
+            self.need.lerp_(0.5 ** (self.finds / _ENOUGH_FINDS) * _need(q, batch, s), _NEED_RATE)
         weight, old = s.curiosity * self.need.item(), batch.old
         if weight >= _FADED:
             if self.learner is None:
@@ -115,18 +115,15 @@ def _counted_values(frontier: Any, batch: Batch, n_latest: int) -> tuple[th.Tens
     return frontier.preferences(chosen), frontier.promise(chosen)
 
 
-def _need(q: QEstimate, batch: Batch, s: Settings, counted: bool) -> float:
-    """Near 1 while rewards are scarce, costs are easy to avoid, and a state's value stands out no more than an advantage.
-
-    :param counted: whether states are counted. That search ends once it has tried everything, so costs need not stop it
-    """
+def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
+    """Near 1 while rewards are scarce, costs are easy to avoid, and a state's value stands out no more than an advantage."""
     widest = batch.old.advantages(q.values).abs().flatten(1).amax(1)
     if not widest.any():
         return 1.0
     steps, layout, typical = batch.backup.steps, batch.old.layout, batch.values.median()
     contrast = (batch.values - typical).abs().median() + typical.clamp(min=0)
     guidance, scarce = (contrast / (q.unit * widest[widest > 0].median())).item(), scarcity(steps, layout)
-    if not counted and s.curiosity * scarce >= _FADED:
+    if s.curiosity * scarce >= _FADED:
         hard = hard_costs(steps, batch.backup.features[: len(steps)], layout)
         guidance = max(guidance, _GUIDANCE_OF_COSTS * hard / max(1 - hard, 1e-6))
     return scarce / (1 + min(guidance / s.guidance, 1e6) ** 4)

@@ -118,13 +118,24 @@ def test_a_cost_is_hard_unless_another_action_escapes_it(steps, share):
     ("make_env", "is_curious"),
     [
         (lambda: gym.make("Queues-v0"), False),
+        (lambda: gym.make("Stock-v0"), False),
         (lambda: gym.make("CartPole-v1", sutton_barto_reward=True), False),
         (lambda: JudgedAtTheEnd("Reacher-v5", "reward_dist"), False),
         (lambda: gym.make("Pits-v0"), True),
         (lambda: gym.make("MountainCarContinuous-v0"), True),
         (lambda: gym.wrappers.FlattenObservation(DeepSea(12)), True),
+        (lambda: DeepSea(20), True),
     ],
-    ids=["queues", "a fall", "a final distance", "pits", "a cost of the action", "a cost of the way"],
+    ids=[
+        "queues",
+        "counted stock",
+        "a fall",
+        "a final distance",
+        "pits",
+        "a cost of the action",
+        "a cost of the way",
+        "counted",
+    ],
 )
 def test_it_gives_way_to_costs_that_are_the_task_and_to_no_others(make_env, is_curious):
     model = AMPO("MlpPolicy", make_env(), n_steps=256, seed=0).learn(4096)
