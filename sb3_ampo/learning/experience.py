@@ -52,9 +52,9 @@ class Experience:
     def _sample(self, ring: Ring, n_rows: int, recency: float) -> list[Transitions]:
         if n_rows <= 0 or not ring.n_steps:
             return []
-        n_copies = self.s.n_sampled_goal if "notes" in ring.columns and self.hindsight else 0
+        n_copies = self.s.n_sampled_goal if ring.has_notes and self.hindsight else 0
         parts = [ring.sample(max(n_rows // (1 + n_copies), 1), self.rng, recency) for _ in range(1 + n_copies)]
         if self.hindsight and n_copies and len(copies := Transitions.join(parts[1:])):
             parts[1:] = [self.hindsight.relabel(copies, ring, round(self.s.goal_run) or 1, self.rng)]
-        is_raw = ring is self.replay.logs or "notes" in ring.columns
+        is_raw = ring is self.replay.logs or ring.has_notes
         return [self.normalization.steps(part) for part in parts] if self.normalization and is_raw else parts

@@ -35,6 +35,11 @@ class Ring:
         return self.n_steps
 
     @property
+    def has_notes(self) -> bool:
+        """Whether the steps can be relabelled with goals. Such steps are kept as the env gave them."""
+        return "notes" in self.columns
+
+    @property
     def state_shape(self) -> tuple[int, ...]:
         observations = self.columns.get("observations")
         return tuple(observations[STATE].shape[1:]) if has_memory(observations) else (0,)  # type: ignore[index]
@@ -139,7 +144,7 @@ class Ring:
 
     def holds(self, masks: bool, notes: bool) -> bool:
         """False once masking or hindsight has been switched on or off."""
-        return not self.n_slots or ("legal" in self.columns, "notes" in self.columns) == (masks, notes)
+        return not self.n_slots or ("legal" in self.columns, self.has_notes) == (masks, notes)
 
     def _read(self, stretches: np.ndarray, inside: np.ndarray | bool = True, weights: np.ndarray | None = None) -> Transitions:
         """The steps among these slots, (stretches, length), which are counted from the oldest.
@@ -204,7 +209,7 @@ class Ring:
 class Replay(Ring):
     """The agent's own recent steps, and beside them the ``logs``, which neither capacity nor forgetting removes.
 
-    Logs and steps with notes are as the env gave them. Other steps are as the agent met them, after any ``VecNormalize``.
+    Logs and steps with notes are as the env gave them. Other steps are in the latest units of any ``VecNormalize``.
     """
 
     def __init__(self) -> None:

@@ -78,8 +78,8 @@ class Rescaling:
         return replace(rollout, observations=observations, final_observations=finals, rewards=rewards)
 
     def convert_replay(self, ring: Ring) -> None:
-        """From the units that the rollout began with. Steps with notes are kept as the env gave them."""
-        if ring.n_slots and "notes" not in ring.columns:
+        """From the units that the rollout began with."""
+        if ring.n_slots and not ring.has_notes:
             self._convert_observations(ring.columns["observations"], 0)
             if self.rewards is not None:
                 self.rewards.convert(ring.columns["rewards"], 0)
