@@ -32,7 +32,7 @@ from sb3_ampo.learning.backprop import weighted_error
 from sb3_ampo.learning.experience import Experience
 from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.goals import Hindsight, check_goals
-from sb3_ampo.learning.heads import QEstimate
+from sb3_ampo.learning.heads import Head, QEstimate
 from sb3_ampo.learning.heads.table import DEFAULT_ACTION_WEIGHTING
 from sb3_ampo.learning.logs import Logs
 from sb3_ampo.learning.normalization import Normalization
@@ -47,6 +47,7 @@ from sb3_ampo.mirror_maps import MirrorMap
 from sb3_ampo.parsing import flag, integer, number
 from sb3_ampo.schedules import ScheduleLike
 from sb3_ampo.spaces.components import Bins
+from sb3_ampo.spaces.observations import spaced, take
 
 Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
 _HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "sampled_decay", "stray_share")
@@ -171,8 +172,10 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         batch = self._fit_critic(batch, n_latest, s, hold_policy=not _moves(request, s))  # the states of v_t
         q = self.drive.steer(estimate_q(self.policy, batch, s, self.rng), batch, n_latest, s, self.rng, self.logger)  # Q^t
         step = self.steps.choose(request, batch.old, q.values, q.spread, s.reach)  # η_t
-        new_scores = self._step(batch, q, step.size, n_latest, s, anchor) if step.size > 0 else batch.old.scores
-        self.steps.review(self.logger, step, batch.old, new_scores)
+        old, new_scores = (
+            self._step(batch, q, step.size, n_latest, s, anchor) if step.size > 0 else (batch.old, batch.old.scores)
+        )
+        self.steps.review(self.logger, step, old, new_scores)
         self._n_updates += s.n_epochs
 
     def _forget_stale_values(self, drawn: Transitions, s: Settings) -> None:
@@ -291,8 +294,10 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         self.twin.fit(policy, batch, fitter, n_latest, s)
         return batch
 
-    def _step(self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings, anchor: Anchor) -> th.Tensor:
-        """Fit the score network to the mirror step's target, and return its new scores."""
+    def _step(
+        self, batch: Batch, q: QEstimate, step_size: float, n_latest: int, s: Settings, anchor: Anchor
+    ) -> tuple[Head, th.Tensor]:
+        """Fit the score network to the mirror step's target. Give π^t and the new scores, on enough states to compare them."""
         policy, old = self.policy, batch.old
         targets, decay = old.target(q, step_size, s)
         targets, weights = anchor(targets, batch), old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
@@ -303,11 +308,12 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         )
         with policy.in_training():
             self.logger.record("train/loss", self._fit_scores(fitter, score, inputs, batch, targets, weights))
-        scores = policy.over_all(score, inputs)
-        error = (weights * (scores - targets).double() ** 2).sum()
+        rows = spaced(len(batch)) if policy.scores_read_critic_features or not policy.recurrent else slice(None)
+        scores = policy.over_all(score, take(inputs, rows))
+        error = (weights[rows] * (scores - targets[rows]).double() ** 2).sum() / old.state_weights[rows].sum()
         self.logger.record("train/regression_error", error.item() / step_size**2)
         self.logger.record("train/score_decay", decay)
-        return scores
+        return old.rows(rows), scores
 
     @abstractmethod
     def _fit_scores(

@@ -10,6 +10,8 @@ import torch as th
 from torch import nn
 from torch.nn import functional as F
 
+from sb3_ampo.arrays import states_last
+from sb3_ampo.learning.fitting import in_chunks
 from sb3_ampo.learning.heads import Head
 from sb3_ampo.learning.networks import ScaledMlp
 from sb3_ampo.spaces.actions import ActionLayout
@@ -120,8 +122,8 @@ class DuelingCritic(Critic):
         return self.outputs(features)[:, 0]
 
     def action_values(self, features: th.Tensor, old: Head, rng: np.random.Generator) -> tuple[th.Tensor, th.Tensor]:
-        outputs = self.outputs(features)
-        return outputs[:, 0], ADVANTAGE_GAIN * outputs[:, 1:].reshape(old.scores.shape)
+        outputs = in_chunks(self.outputs, features)
+        return outputs[:, 0], ADVANTAGE_GAIN * states_last(outputs[:, 1:].reshape(old.scores.shape))
 
     def backup_values(self, features: th.Tensor, old: Head, choices: th.Tensor, rng: np.random.Generator) -> BackupValues:
         values, advantages = self.action_values(features, old, rng)  # one pass gives both

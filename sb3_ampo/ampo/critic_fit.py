@@ -12,8 +12,7 @@ from sb3_ampo.ampo.policies import AMPOPolicy
 from sb3_ampo.learning.backprop import readout_error
 from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.settings import Settings
-
-_LEVELLED_ROWS = 1024
+from sb3_ampo.spaces.observations import spaced
 
 
 class Columns(NamedTuple):
@@ -54,7 +53,7 @@ def prepare(critic: Critic, moments: th.Tensor, inputs_of: Callable[[slice], th.
     actions, returns = critic.describe(batch.old, batch.choices), critic.normalised(batch.returns)
     # While all values rise or fall together, gradient steps that chase them would blur the far smaller advantages.
     if s.levelling and s.learning_rate > 0 and not critic.is_blank:
-        rows = slice(None, None, -(-len(batch) // _LEVELLED_ROWS))
+        rows = spaced(len(batch))
         errors, weights = returns[rows] - critic.normalised_q(inputs_of(rows), actions[rows]), batch.weights[rows]
         critic.head.bias[0] += s.levelling * (weights @ errors) / weights.sum()
     roots = batch.weights.sqrt()

@@ -5,8 +5,9 @@ import torch as th
 from sb3_ampo.ampo.evaluation import Batch
 from sb3_ampo.learning.regression import explained_shares
 from sb3_ampo.returns import reverse_scan
+from sb3_ampo.spaces.observations import spaced
 
-_LEAST_ENDS, _JUDGED_ROWS = 3, 1024
+_LEAST_ENDS = 3
 
 
 def hidden_deadline(batch: Batch) -> th.Tensor | None:
@@ -15,7 +16,7 @@ def hidden_deadline(batch: Batch) -> th.Tensor | None:
     last = steps.episode_steps == steps.episode_steps.max()
     if not steps.terminated[last].all() or last.sum() < max(int(steps.terminated.sum()) / 2, _LEAST_ENDS):
         return None
-    rows = slice(None, None, -(-len(batch) // _JUDGED_ROWS))
+    rows = spaced(len(batch))
     features, clock = batch.features[rows].double(), steps.episode_steps[rows, None].double()
     if 2 * features.shape[1] > len(features) or last.all():  # a fit would explain any clock, or there is none
         return None

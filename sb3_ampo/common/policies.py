@@ -26,7 +26,7 @@ from sb3_ampo.spaces.actions import as_columns, sample_choices
 from sb3_ampo.spaces.box import BoxLayout
 from sb3_ampo.spaces.components import Bins
 from sb3_ampo.spaces.masks import MASK_KEY, holds_masks, legal_in_observation
-from sb3_ampo.spaces.observations import check_observations, count, leaf_spaces, take
+from sb3_ampo.spaces.observations import check_observations, count, leaf_spaces, spaced, take
 from sb3_ampo.spaces.structure import by_path, flat_space
 
 Observation: TypeAlias = Any  # an array, or a dict or tuple in the form of the env's space
@@ -153,7 +153,7 @@ class ProjectionPolicy(BasePolicy):
     @th.no_grad()
     def refuse_ignored_overrides(self, obs: PyTorchObs, choices: th.Tensor) -> None:
         """Updates call neither of these two methods, so an override may watch their results but not change them."""
-        rows = slice(None, None, -(-len(choices) // _CHECKED_ROWS))
+        rows = spaced(len(choices), _CHECKED_ROWS)
         for name in ("predict_values", "evaluate_actions"):
             if not overrides(self, name):
                 continue

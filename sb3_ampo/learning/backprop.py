@@ -15,14 +15,18 @@ Error = Callable[..., tuple[th.Tensor, th.Tensor]]
 # A layer gives its outputs, and a function that takes their gradient, fills in its weights' and returns its inputs'.
 _Pass = tuple[th.Tensor, Callable[[th.Tensor], Any]]
 _Layer = Callable[[th.Tensor], _Pass]
+_THIN = 16  # a product with fewer columns is up to three times as fast when transposed
 
 
 def _linear(layer: Any, is_first: bool) -> _Layer:
-    weight, transposed, bias = layer.weight, layer.weight.detach().T, layer.bias
+    weight, transposed, bias, is_thin = layer.weight, layer.weight.detach().T, layer.bias, layer.in_features < _THIN
 
     def forward(inputs: th.Tensor) -> _Pass:
         def backward(gradient: th.Tensor) -> th.Tensor | None:
-            th.mm(gradient.t(), inputs, out=weight.grad)
+            if is_thin:
+                weight.grad.copy_(inputs.t().mm(gradient).t())
+            else:
+                th.mm(gradient.t(), inputs, out=weight.grad)
             th.sum(gradient, 0, out=bias.grad)
             return None if is_first else gradient.mm(weight)
 
@@ -113,11 +117,12 @@ class Backprop:
 def weighted_error(outputs: th.Tensor, targets: th.Tensor, weights: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     """The mean of weights · (outputs − targets)²."""
     errors = outputs - targets
-    weighted = errors * weights
-    return (weighted * errors).mean(), weighted * (2 / errors.numel())
+    gradient = errors * weights * (2 / errors.numel())
+    return gradient.ravel().dot(errors.ravel()) / 2, gradient
 
 
 def readout_error(outputs: th.Tensor, readout: th.Tensor, targets: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     """The mean over rows of (outputs · readout − targets)²."""
-    errors = ((outputs * readout).sum(1) - targets).unsqueeze(1)
-    return (errors * errors).mean(), errors * (2 / len(errors)) * readout
+    errors = (outputs * readout).sum(1) - targets
+    slopes = errors * (2 / errors.numel())
+    return slopes.dot(errors) / 2, slopes.unsqueeze(1) * readout

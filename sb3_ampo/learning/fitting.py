@@ -61,7 +61,7 @@ class Fitter:
         minibatches = (
             minibatch
             for order, ends in self._passes(columns[-1])
-            for minibatch in zip(*(take(column, order).tensor_split(ends) for column in columns), strict=True)
+            for minibatch in zip(*(take(column.contiguous(), order).tensor_split(ends) for column in columns), strict=True)
         )
         prepared = optimizer.prepare() if hasattr(optimizer, "prepare") and not watches_steps(optimizer) else None
         # Another optimizer may make its state in a step, and tensors from inference mode could not be changed outside it.

@@ -25,5 +25,8 @@ def _is_traced() -> bool:
 
 def permutation(n: int, rng: np.random.Generator, device: th.device, run_length: int = 1) -> th.Tensor:
     """0 to n − 1 in a random order that keeps runs of ``run_length`` together."""
-    order = (rng.permutation(-(-n // run_length))[:, None] * run_length + np.arange(run_length)).ravel()
-    return th.as_tensor(order[order < n], device=device)
+    order = rng.permutation(-(-n // run_length))
+    if run_length > 1:
+        order = (order[:, None] * run_length + np.arange(run_length)).ravel()
+        order = order[order < n]
+    return th.as_tensor(order, device=device)

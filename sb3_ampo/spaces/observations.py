@@ -23,6 +23,11 @@ def take(observations: Any, rows: th.Tensor | slice) -> Any:
     return map_leaves(lambda leaf: leaf.index_select(0, rows), observations)
 
 
+def spaced(n_rows: int, most: int = 1024) -> slice:
+    """Evenly spaced rows, which by default are enough for a mean."""
+    return slice(None, None, -(-n_rows // most))
+
+
 def concatenate(batches: Sequence[Any]) -> Any:
     return map_leaves(lambda *leaves: th.cat(leaves), *batches)
 

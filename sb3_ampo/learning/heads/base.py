@@ -35,7 +35,8 @@ class Head(ABC):
 
     def rows(self: Same, rows: th.Tensor | slice) -> Same:
         tables = {name: value[rows] for name, value in vars(self).items() if isinstance(value, th.Tensor) and value.ndim == 3}
-        return replace(self, state_weights=self.state_weights[rows] / self.state_weights[rows].sum(), **tables)
+        weights = self.state_weights[rows]
+        return replace(self, state_weights=weights / weights.sum(), **tables)
 
     def mean(self, per_state: th.Tensor) -> float:
         """The weighted mean over states, of the sum over any other axes."""

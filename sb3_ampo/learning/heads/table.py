@@ -6,6 +6,7 @@ from functools import partial
 
 import torch as th
 
+from sb3_ampo.arrays import states_last
 from sb3_ampo.common.distribution import log_probability
 from sb3_ampo.descent import score_target, step_for_divergence
 from sb3_ampo.learning.heads.base import MAX_IMPORTANCE_WEIGHT, Head, QEstimate
@@ -48,7 +49,7 @@ class TableHead(Head):
     def of(
         cls, scores: th.Tensor, state_weights: th.Tensor, layout: ActionLayout, mirror_map: MirrorMap, legal: th.Tensor | None
     ) -> "TableHead":
-        legal = None if legal is None else legal.expand_as(scores)
+        scores, legal = states_last(scores), None if legal is None else legal.expand_as(scores)
         return cls(scores, state_weights, layout, legal, mirror_map, *layout.each(mirror_map.project_with_dual, scores, legal))
 
     def with_scores(self, scores: th.Tensor) -> "TableHead":
@@ -149,4 +150,4 @@ class TableHead(Head):
 
 
 def _level_with_scores(dual: th.Tensor, scores: th.Tensor, probabilities: th.Tensor) -> th.Tensor:
-    return dual - (dual - scores).gather(-1, probabilities.argmax(-1, keepdim=True))
+    return dual - (probabilities * (dual - scores)).sum(-1, keepdim=True)
