@@ -207,4 +207,5 @@ def test_a_hybrid_action_and_a_mask_in_the_observation(tmp_path):
     inputs = {"action_mask": np.eye(3, dtype=np.int8)}
     forces, tools = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action/force", "action/tool"], inputs)
     assert tools.tolist() == [0, 1, 2]
-    np.testing.assert_array_equal(forces, [action["force"] for action in model.predict(inputs, deterministic=True)[0]])
+    predicted = [action["force"] for action in model.predict(inputs, deterministic=True)[0]]
+    np.testing.assert_allclose(forces, predicted, atol=1e-6)  # the two runtimes round differently
