@@ -17,4 +17,11 @@ gym.register("Pits-v0", Pits, max_episode_steps=80)
 gym.register("Queues-v0", Queues, max_episode_steps=200)
 gym.register("Stock-v0", Stock, max_episode_steps=100)
 gym.register("BlindCartPole-v0", partly_observed, max_episode_steps=500, kwargs={"env_id": "CartPole-v1", "shown": [0, 2]})
+gym.register("BlindAcrobot-v0", partly_observed, max_episode_steps=500, kwargs={"env_id": "Acrobot-v1", "shown": [0, 1, 2, 3]})
+gym.register(
+    "BlindLander-v0",
+    partly_observed,
+    max_episode_steps=1000,
+    kwargs={"env_id": "LunarLanderContinuous-v3", "shown": [0, 1, 4, 6, 7]},
+)
 gym.register("BlindPendulum-v0", partly_observed, max_episode_steps=200, kwargs={"env_id": "Pendulum-v1", "shown": [0, 1]})

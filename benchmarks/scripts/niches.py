@@ -9,11 +9,12 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from benchmarks.envs.variants import JudgedAtTheEnd, Rewired, Terminating, rescaled, with_placeholders
 from benchmarks.measuring import publish, use_one_thread
-from benchmarks.scoring.runs import run
+from benchmarks.scoring.runs import EVALUATION_SEED, run
 from benchmarks.scoring.tasks import find_task
 from benchmarks.scripts import data
 from benchmarks.scripts.ablation import switched_off
@@ -52,6 +53,15 @@ def in_each_form(name: str, env_id: str, budget: int) -> dict[str, Trial]:
         f"{name}, with a time limit that terminates": partial(on_env, partial(Terminating, env_id), budget),
         f"{name}, under VecNormalize": partial(normalized, env_id, budget),
     }
+
+
+def remembering(env_id: str, budget: int, stacked: bool, seed: int, **options: Any) -> data.Row:
+    """With an LSTM, or with the last three observations in its place."""
+    env, other = (make_vec_env(partial(gym.make, env_id), seed=first) for first in (seed, EVALUATION_SEED))
+    if stacked:
+        env, other = VecFrameStack(env, 3), VecFrameStack(other, 3)
+    model = AMPO("MlpPolicy" if stacked else "MlpLstmPolicy", env, seed=seed, **options).learn(budget)
+    return {"greedy": float(np.mean(evaluate_policy(model, other, 20, return_episode_rewards=True)[0]))}
 
 
 def on_task(name: str, seed: int, **options: Any) -> data.Row:
@@ -136,6 +146,15 @@ NICHES = {
         in_each_form("Pendulum", "Pendulum-v1", 10_000)
         | in_each_form("Thermal", "Thermal-v0", 25_000)
         | in_each_form("HalfCheetah", "HalfCheetah-v5", 25_000),
+    ),
+    "blind": Niche(
+        "Control without velocities",
+        [],
+        {
+            f"{name}, {budget:,} steps, {means}": partial(remembering, f"{name}-v0", budget, means != "LSTM")
+            for name, budget in (("BlindCartPole", 15_000), ("BlindAcrobot", 40_000), ("BlindLander", 50_000))
+            for means in ("LSTM", "three frames")
+        },
     ),
     "memory": Niche(
         "Memory, at replay_ratio=144",

@@ -276,11 +276,14 @@ class AMPOPolicy(ProjectionPolicy):
         :param readers: other networks on the features, whose outputs are to stay too
         """
         if self.score_net.is_blank and self.critic.is_blank:
-            adapt_encoder(self.encoder, obs)
-        elif self._passes_inputs_on(obs) and (drifts := adapt_encoder(self.encoder, obs)):
+            self._adapt(obs)
+        elif self._passes_inputs_on(obs) and (drifts := self._adapt(obs)):
             drift = self._feature_drift(drifts)
             for weight, bias in self._input_layers(self.score_net, self.critic, *readers):
                 absorb(weight, bias, drift)
+
+    def _adapt(self, obs: Any) -> dict[str, Drift]:
+        return adapt_encoder(self.encoder, obs)
 
     def _passes_inputs_on(self, obs: PyTorchObs) -> bool:
         """Whether the first features are the encoder's outputs, laid side by side."""

@@ -1,6 +1,8 @@
 """Policies with memory: an LSTM between the features extractor and both networks."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,21 +12,25 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
+from sb3_ampo.ampo.changes import Changes, measured_sizes
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MultiInputPolicy
-from sb3_ampo.arrays import Array, namespace
+from sb3_ampo.arrays import Array, namespace, numpy_twin
 from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import AnyDistribution, Observation
 from sb3_ampo.learning.fitting import in_chunks
 from sb3_ampo.learning.memory import POSITION, STATE, find_runs, has_memory, with_memory, without_memory
 from sb3_ampo.learning.networks import ScaledMlp
 from sb3_ampo.parsing import integer
+from sb3_ampo.spaces.encoders import Drift
 from sb3_ampo.spaces.observations import concatenate, count
 
 _MAX_HIDDEN, _MAX_LAYERS = 4096, 16
+_LEAST_RECALLED, _RECALLED_SIZE = 8, 0.5
+_CHANGES = ".changes"  # beside the keys of an observation, which have no dot
 
 
 class MlpLstmPolicy(AMPOPolicy):
-    """The critic trains the LSTM. Both networks read its output, beside the features of the present observation.
+    """The critic trains the LSTM. Both networks read its output, beside the present observation and its last change.
 
     States are (batch, 2, n_lstm_layers, lstm_hidden_size) inside, and RecurrentPPO's pair (h, c) in ``predict``.
     The other arguments are ``MlpPolicy``'s.
@@ -52,26 +58,57 @@ class MlpLstmPolicy(AMPOPolicy):
         if overrides(self, "forward", "probabilities", "choose", "scores", "score_features", "critic_features"):
             raise TypeError("A recurrent policy acts through `advance` and `scores_from`: override those instead")
 
+    def _choose_layers(self, net_arch: Any) -> None:
+        """Few of the LSTM's outputs are read. Many would tell episodes apart, and the critic would learn those by heart."""
+        super()._choose_layers(net_arch)
+        space, size = self.observation_space, self.lstm_hidden_size
+        room = max(2 * self.n_lstm_layers * (size // 2) - 1, 0)  # the LSTM keeps at least half of the state
+        self.architecture = replace(
+            self.architecture,
+            n_changes=min(sum(measured_sizes(space, self.architecture.encoders).values()), room),
+            n_recalled=max(_LEAST_RECALLED, size // _LEAST_RECALLED, int(spaces.flatdim(space))),
+            recalled_size=_RECALLED_SIZE,
+        )
+
     def _build_features(self) -> int:
-        n_features = super()._build_features()
-        self.lstm = nn.LSTM(n_features, self.lstm_hidden_size, self.n_lstm_layers)
+        n_changes, sizes = self.architecture.n_changes, measured_sizes(self.observation_space, self.architecture.encoders)
+        n_features = super()._build_features() + n_changes
+        self.changes = Changes(sizes, n_changes, self.n_lstm_layers) if n_changes else None
+        n_units = self.lstm_hidden_size - (self.changes.note_shape[-1] if self.changes else 0)
+        self.lstm = nn.LSTM(n_features, n_units, self.n_lstm_layers)
         for name, bias in self.lstm.named_parameters():
             if name.startswith("bias_ih"):
                 # Forget gates that start at time scales from 2 steps to a run's length (Tallec and Ollivier, 2018).
                 opening, forgetting, *_ = bias.data.chunk(4)
                 opening.copy_(-forgetting.copy_(th.linspace(1, self.run_length, len(forgetting)).log()))
-        return n_features + self.lstm_hidden_size
+        return n_features + len(range(n_units)[: self.architecture.n_recalled])
 
     scores_follow_critic = True
     features_are_fixed = False
 
     def advance(self, obs: PyTorchObs, states: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """One step for each row: its features, and the next states."""
-        inputs = self.extract_features(obs)
-        outputs, pair = self.lstm(inputs[None], _as_pair(states))
+        return self._step(self._lstm_step, self.changes, self.extract_features(obs), obs, states)
+
+    def _step(self, lstm_step: Any, changes: Changes | None, inputs: Array, obs: Any, states: Array) -> tuple[Array, Array]:
+        """``advance`` from the extractor's outputs on, in torch or in NumPy."""
+        join, notes = namespace(inputs).concatenate, []
+        if changes is not None:
+            readings = changes.readings(obs)
+            inputs, notes = join([inputs, changes.forward(changes.since(states, readings))], axis=1), [changes.note(readings)]
+        following = lstm_step(inputs, states[..., : self.lstm.hidden_size])
+        return self._beside(inputs, following[:, 0, -1]), join([following, *notes], axis=3)
+
+    def _lstm_step(self, inputs: th.Tensor, states: th.Tensor) -> th.Tensor:
+        pair = self.lstm(inputs[None], _as_pair(states))[1]
         # While torch 2.8 exports an LSTM, it gives the states an extra axis.
-        following = th.stack(pair).reshape(2, self.n_lstm_layers, -1, self.lstm_hidden_size)
-        return _beside(inputs, outputs[0]), following.permute(2, 0, 1, 3)
+        return th.stack(pair).reshape(2, self.n_lstm_layers, -1, self.lstm.hidden_size).permute(2, 0, 1, 3)
+
+    def _beside(self, inputs: Array, outputs: Array) -> Array:
+        """The features. The LSTM's outputs are brought to a fixed size, or the scores would be slow to use them."""
+        outputs = outputs[:, : self.architecture.n_recalled]
+        size = ((outputs * outputs).sum(1)[:, None] / outputs.shape[1] + 1e-5) ** 0.5
+        return namespace(inputs).concatenate([inputs, self.architecture.recalled_size * outputs / size], axis=1)
 
     def critic_features(self, obs: Any) -> th.Tensor:
         """For rows as ``learning/memory.py`` wraps them. Bare observations count as the first of an episode."""
@@ -82,19 +119,35 @@ class MlpLstmPolicy(AMPOPolicy):
         extract = super().critic_features
         inputs = extract(without_memory(obs)) if th.is_grad_enabled() else in_chunks(extract, without_memory(obs))
         steps, runs = find_runs(obs[POSITION], 2 * self.run_length + 1)
-        padded = inputs.new_zeros(int(steps.max()) + 1, int(runs.max()) + 1, inputs.shape[1]).index_put((steps, runs), inputs)
         first_states = obs[STATE][steps == 0][runs[steps == 0].argsort()]
-        return _beside(inputs, self.lstm(padded, _as_pair(first_states))[0][steps, runs])
+
+        def in_runs(rows: th.Tensor) -> th.Tensor:
+            return rows.new_zeros(int(steps.max()) + 1, len(first_states), rows.shape[1]).index_put((steps, runs), rows)
+
+        if self.changes is not None:
+            readings = in_runs(self.changes.readings(without_memory(obs)))
+            moves = th.cat([self.changes.since(first_states, readings[0])[None], readings.diff(dim=0)])
+            inputs = th.cat([inputs, self.changes(moves[steps, runs])], 1)
+        outputs = self.lstm(in_runs(inputs), _as_pair(first_states[..., : self.lstm.hidden_size]))[0]
+        return self._beside(inputs, outputs[steps, runs])
 
     @th.no_grad()
     def over_all(self, function: Callable[[Any], th.Tensor], *batches: Any) -> th.Tensor:
         return function(concatenate(batches))  # chunks would cut the runs
 
-    def update_statistics(self, obs: Any, *readers: ScaledMlp) -> None:
-        super().update_statistics(without_memory(obs), *readers)
+    def _adapt(self, obs: Any) -> dict[str, Drift]:
+        drifts = super()._adapt(without_memory(obs))
+        if self.changes is not None:
+            states = (obs if has_memory(obs) else self.remember(obs))[STATE]
+            drifts[_CHANGES] = self.changes.adapt(self.changes.since(states, self.changes.readings(without_memory(obs))))
+        return drifts
+
+    def _feature_drift(self, drifts: dict[str, Drift]) -> Drift:
+        last = [drifts.pop(_CHANGES)] if _CHANGES in drifts else []
+        return Drift(*map(th.cat, zip(super()._feature_drift(drifts), *last, strict=True)))
 
     def _passes_inputs_on(self, obs: PyTorchObs) -> bool:
-        return not overrides(self, "extract_features", "advance") and super()._passes_inputs_on(obs)
+        return not overrides(self, "extract_features", "advance") and super()._passes_inputs_on(without_memory(obs))
 
     def _input_layers(self, *networks: ScaledMlp) -> list[tuple[th.Tensor, th.Tensor]]:
         input_weight, _, input_bias, _ = self.lstm.all_weights[0]
@@ -112,11 +165,11 @@ class MlpLstmPolicy(AMPOPolicy):
 
             return step_in_torch
         layers = [[weight.detach().numpy() for weight in layer] for layer in self.lstm.all_weights]
+        lstm_step, changes = partial(_lstm_step, layers), self.changes and numpy_twin(self.changes)
 
         def step(obs: Any, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            inputs = extract(obs)
-            following = _lstm_step(layers, inputs, states)
-            return network(_beside(inputs, following[:, 0, -1])), following
+            features, following = self._step(lstm_step, changes, extract(obs), obs, states)
+            return network(features), following
 
         return step
 
@@ -184,12 +237,6 @@ class CnnLstmPolicy(MlpLstmPolicy, CnnPolicy):
 
 class MultiInputLstmPolicy(MlpLstmPolicy, MultiInputPolicy):
     """``MultiInputPolicy`` with memory."""
-
-
-def _beside(inputs: Array, outputs: Array) -> Array:
-    """The features. The LSTM's outputs are brought to the size of the others, or the scores would be slow to use them."""
-    size = ((outputs * outputs).sum(1)[:, None] / outputs.shape[1] + 1e-5) ** 0.5
-    return namespace(inputs).concatenate([inputs, outputs / size], axis=1)
 
 
 def _as_pair(states: th.Tensor) -> tuple[th.Tensor, th.Tensor]:

@@ -25,6 +25,10 @@ class Architecture:
     critic: str | None = None
     score_widths: list[int] = field(default_factory=list)
     critic_widths: list[int] = field(default_factory=list)
+    # With memory:
+    n_changes: int = 0  # the entries of an observation whose change since the last step is a feature
+    n_recalled: int | None = None  # the LSTM's outputs that are features; None for all
+    recalled_size: float = 1.0  # their root mean square
 
     @classmethod
     def for_actions(cls, space: spaces.Space, n_bins: Bins, head: str = "table") -> "Architecture":

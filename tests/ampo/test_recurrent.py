@@ -114,6 +114,12 @@ def test_the_lstm_decays_as_under_adamw_unless_the_policy_is_held(step_size, kep
     th.testing.assert_close(dict(lstm.named_parameters()), expected)
 
 
+@pytest.mark.parametrize(("n_cells", "hidden", "n_read"), [(3, 64, 8), (20, 64, 20), (3, 256, 32), (3, 4, 4)])
+def test_few_outputs_are_read_unless_the_observation_or_the_lstm_is_large(n_cells, hidden, n_read):
+    model = build(AMPO, Cue(spaces.MultiBinary(n_cells)), policy="MlpLstmPolicy", policy_kwargs={"lstm_hidden_size": hidden})
+    assert model.policy.critic_features(th.ones(1, n_cells)).shape == (1, n_cells + n_read)
+
+
 def test_memory_decay_without_memory_is_refused():
     with pytest.raises(ValueError, match="needs a policy with memory"):
         build(AMPO, "CartPole-v1", settings={"memory_decay": 1}).learn(64)
