@@ -1,4 +1,4 @@
-"""Registered envs with other actions, rewards or ends than their own."""
+"""Registered envs with other observations, actions, rewards or ends than their own."""
 
 from typing import Any
 
@@ -32,6 +32,26 @@ class Rewired(gym.Wrapper):
             space: Any = self.action_space
             action = (space.n - 1 if isinstance(space, spaces.Discrete) else space.low + space.high) - action
         return super().step(action)
+
+
+class Cluttered(gym.ObservationWrapper):
+    """Its observations end in entries that have no bearing on the task: normal draws of deviation 1.
+
+    :param lasting: their correlation from one step to the next. At 1 they are constant within an episode
+    """
+
+    def __init__(self, env_id: str, n_entries: int, lasting: float) -> None:
+        super().__init__(gym.make(env_id))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(self.observation_space) + n_entries,))
+        self.n_entries, self.lasting, self.rng = n_entries, lasting, np.random.default_rng(0)
+
+    def reset(self, **arguments: Any) -> Any:
+        self.clutter = self.rng.normal(size=self.n_entries)
+        return super().reset(**arguments)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        self.clutter = self.lasting * self.clutter + np.sqrt(1 - self.lasting**2) * self.rng.normal(size=self.n_entries)
+        return np.concatenate([observation, self.clutter], dtype=np.float32)
 
 
 class Terminating(gym.Wrapper):

@@ -12,7 +12,7 @@ from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from benchmarks.envs.variants import JudgedAtTheEnd, Rewired, Terminating, rescaled, with_placeholders
+from benchmarks.envs.variants import Cluttered, JudgedAtTheEnd, Rewired, Terminating, rescaled, with_placeholders
 from benchmarks.measuring import publish, use_one_thread
 from benchmarks.scoring.runs import EVALUATION_SEED, run
 from benchmarks.scoring.tasks import find_task
@@ -146,6 +146,19 @@ NICHES = {
         in_each_form("Pendulum", "Pendulum-v1", 10_000)
         | in_each_form("Thermal", "Thermal-v0", 25_000)
         | in_each_form("HalfCheetah", "HalfCheetah-v5", 25_000),
+    ),
+    "clutter": Niche(
+        "Inputs that have no bearing on the task",
+        ["fading"],
+        {
+            f"{env_id}, {budget:,} steps, {name}": partial(on_env, partial(Cluttered, env_id, *clutter), budget)
+            for env_id, budget in (("Pendulum-v1", 10_000), ("Thermal-v0", 15_000), ("LunarLander-v3", 40_000))
+            for name, clutter in {
+                "20 of noise": (20, 0),
+                "10 that drift": (10, 0.95),
+                "10 fixed in each episode": (10, 1),
+            }.items()
+        },
     ),
     "blind": Niche(
         "Control without velocities",

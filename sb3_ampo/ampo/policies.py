@@ -56,6 +56,7 @@ class AMPOPolicy(ProjectionPolicy):
     """
 
     value_moments: th.Tensor
+    measured_features: th.Tensor  # the places of the standardised entries, if they go straight to the two networks
     mlp_extractor: Any
     convolutional = False
     run_length = 1  # the consecutive steps that a minibatch must keep together
@@ -175,6 +176,7 @@ class AMPOPolicy(ProjectionPolicy):
         )
         self.critic: Critic = kind(n_vf, layout, self.net_arch["vf"], self.activation_fn, self.layer_norm)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
+        self.register_buffer("measured_features", self._find_measured_features(), persistent=False)
         if self.ortho_init:
             before = (self.features_extractor, self.own_score_extractor, self.mlp_extractor)
             for module in filter(None, (*before, self.score_net.hidden, self.critic.hidden)):
@@ -295,17 +297,24 @@ class AMPOPolicy(ProjectionPolicy):
         return all(th.equal(features, stock) for features in (self.critic_features(obs), self.score_features(obs)))
 
     def _feature_drift(self, drifts: dict[str, Drift]) -> Drift:
+        ones = {key: th.ones(size, device=self.device) for key, size in self._feature_sizes().items()}
+        still = {key: Drift(ratio, 0 * ratio) for key, ratio in ones.items()}
+        return Drift(*map(th.cat, zip(*(still | drifts).values(), strict=True)))
+
+    def _feature_sizes(self) -> dict[str, int]:
+        """How many of a flat extractor's outputs belong to each key of the observation, in their order."""
         if not isinstance(extractor := self.features_extractor, CombinedExtractor):
-            return drifts[""]
+            return {"": extractor.features_dim}
         space: Any = encoded_space(self.observation_space, self.encoder)
-        sizes = {
+        return {
             key: getattr(part, "features_dim", 0) or get_flattened_obs_dim(space[key])
             for key, part in extractor.extractors.items()
         }
-        still = {
-            key: Drift(th.ones(size, device=self.device), th.zeros(size, device=self.device)) for key, size in sizes.items()
-        }
-        return Drift(*map(th.cat, zip(*(still | drifts).values(), strict=True)))
+
+    def _find_measured_features(self) -> th.Tensor:
+        sizes = self._feature_sizes() if self.features_are_fixed and self.scores_are_stock else {}
+        measured = [self.architecture.encoders[key] == "standard" for key in sizes]
+        return th.as_tensor(np.flatnonzero(np.repeat(measured, np.fromiter(sizes.values(), int))))
 
     def _input_layers(self, *networks: ScaledMlp) -> list[tuple[th.Tensor, th.Tensor]]:
         return [(network.first_layer.weight, network.first_layer.bias) for network in networks]

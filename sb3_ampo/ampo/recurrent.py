@@ -26,7 +26,7 @@ from sb3_ampo.spaces.observations import concatenate, count
 
 _MAX_HIDDEN, _MAX_LAYERS = 4096, 16
 _LEAST_RECALLED, _RECALLED_SIZE = 8, 0.5
-_CHANGES = ".changes"  # beside the keys of an observation, which have no dot
+_CHANGES = ".changes"  # the key of their drift, which follows those of the observation. No key of that has a dot
 
 
 class MlpLstmPolicy(AMPOPolicy):
@@ -141,10 +141,6 @@ class MlpLstmPolicy(AMPOPolicy):
             states = (obs if has_memory(obs) else self.remember(obs))[STATE]
             drifts[_CHANGES] = self.changes.adapt(self.changes.since(states, self.changes.readings(without_memory(obs))))
         return drifts
-
-    def _feature_drift(self, drifts: dict[str, Drift]) -> Drift:
-        last = [drifts.pop(_CHANGES)] if _CHANGES in drifts else []
-        return Drift(*map(th.cat, zip(super()._feature_drift(drifts), *last, strict=True)))
 
     def _passes_inputs_on(self, obs: PyTorchObs) -> bool:
         return not overrides(self, "extract_features", "advance") and super()._passes_inputs_on(without_memory(obs))
