@@ -54,6 +54,17 @@ class Cluttered(gym.ObservationWrapper):
         return np.concatenate([observation, self.clutter], dtype=np.float32)
 
 
+class Gappy(gym.ObservationWrapper):
+    """One observation in 50 is lost, and reads −9999 throughout."""
+
+    def __init__(self, env_id: str) -> None:
+        super().__init__(gym.make(env_id))
+        self.observation_space, self.rng = spaces.Box(-np.inf, np.inf, self.observation_space.shape), np.random.default_rng(0)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return np.full_like(observation, -9999) if self.rng.random() < 0.02 else observation
+
+
 class Terminating(gym.Wrapper):
     """It reports its time limit as ``terminated``, as many hand-written envs do."""
 

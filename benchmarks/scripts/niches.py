@@ -12,7 +12,7 @@ from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from benchmarks.envs.variants import Cluttered, JudgedAtTheEnd, Rewired, Terminating, rescaled, with_placeholders
+from benchmarks.envs.variants import Cluttered, Gappy, JudgedAtTheEnd, Rewired, Terminating, rescaled, with_placeholders
 from benchmarks.measuring import publish, use_one_thread
 from benchmarks.scoring.runs import EVALUATION_SEED, run
 from benchmarks.scoring.tasks import find_task
@@ -158,6 +158,14 @@ NICHES = {
                 "10 that drift": (10, 0.95),
                 "10 fixed in each episode": (10, 1),
             }.items()
+        },
+    ),
+    "gaps": Niche(
+        "One observation in 50 reads −9999",
+        [],
+        {
+            f"{env_id}, {budget:,} steps": partial(on_env, partial(Gappy, env_id), budget)
+            for env_id, budget in (("CartPole-v1", 15_000), ("Pendulum-v1", 10_000), ("Thermal-v0", 15_000))
         },
     ),
     "blind": Niche(

@@ -7,6 +7,7 @@ from sb3_ampo.arrays import Array, cast, clip, namespace
 
 _OUTLIER_DEVIATIONS = 20.0
 _USUAL_SHARE = 0.9
+_PLACEHOLDER_DEVIATIONS = 100.0
 
 
 def with_log_tails(values: Array, knee: Array | float, slope: Array | float = 1.0) -> Array:
@@ -48,15 +49,30 @@ class RunningMoments(nn.Module):
 
     def _without_outliers(self, batch: th.Tensor) -> th.Tensor:
         """Cut the few values that lie far beyond both the rest of the batch and all that came before."""
-        middle = self.mean if self.n_seen >= 1 else batch.median(0).values
-        distances = (batch - middle).abs()
         usual = self.variance.clamp(min=0).sqrt()
-        if (distances <= _OUTLIER_DEVIATIONS * usual).all():
+        if ((batch - self.mean).abs() <= _OUTLIER_DEVIATIONS * usual).all():
             return batch
+        batch = _without_placeholders(batch, usual)
+        middle = self.mean if self.n_seen >= 1 else batch.median(0).values
         if len(batch) > 1:
-            usual = usual.maximum(distances.kthvalue(int(_USUAL_SHARE * len(batch)), 0).values)
+            usual = usual.maximum((batch - middle).abs().kthvalue(int(_USUAL_SHARE * len(batch)), 0).values)
         limit = _OUTLIER_DEVIATIONS * th.where(usual > 0, usual, 1.0)
         return batch.clamp(middle - limit, middle + limit)
 
     def standardise(self, observations: Array) -> Array:
         return (cast(observations, "float32").reshape(-1, *self.shape) - self.mean) * self.gain
+
+
+def _without_placeholders(batch: th.Tensor, deviation: th.Tensor) -> th.Tensor:
+    """Put the median for a value such as −9999: one that recurs exactly, far from a majority that varies.
+
+    Cutting would not do. Each batch would widen the deviation, and with it the next cut, until the real values were all alike.
+    """
+    for extreme in batch.aminmax(dim=0):
+        hits = batch == extreme
+        rest = batch.masked_fill(hits, th.nan)
+        middle = rest.nanmedian(0).values
+        spread = (rest - middle).abs().nanmedian(0).values
+        far = (extreme - middle).abs() > _PLACEHOLDER_DEVIATIONS * deviation.maximum(2 * spread)
+        batch = th.where(hits & far & (spread > 0) & (hits.sum(0) > 1) & (2 * hits.sum(0) < len(batch)), middle, batch)
+    return batch

@@ -22,3 +22,22 @@ def test_a_lasting_change_of_scale_is_no_outlier():
     for batch in batches:
         moments.update(batch)
     assert moments.variance.item() == pytest.approx(batches.var(correction=0).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("placeholder", [-999, -9999, 1e30])
+@pytest.mark.parametrize("share", [0.005, 0.02, 0.3])
+def test_a_recurring_placeholder_leaves_the_unit_of_the_real_values(placeholder, share):
+    moments, generator = RunningMoments((2,)), th.Generator().manual_seed(0)
+    for _ in range(100):
+        batch = 5 + th.randn(512, 2, generator=generator)
+        moments.update(batch.masked_fill(th.rand(512, 2, generator=generator) < share, placeholder))
+    assert (moments.mean - 5).abs().max() < 0.2 and 0.4 < moments.gain.min() <= moments.gain.max() < 1.3
+
+
+def test_flags_and_rare_readings_are_no_placeholders():
+    generator = th.Generator().manual_seed(0)
+    jitter, rare = 1e-4 * th.randn(512, generator=generator), (th.arange(512) % 5 == 0).float()
+    batch = th.stack([rare, rare * (1 + jitter), rare + jitter], 1)
+    moments = RunningMoments((3,))
+    moments.update(batch)
+    th.testing.assert_close(moments.variance, batch.var(0, correction=0))
