@@ -25,7 +25,7 @@ from sb3_ampo.spaces.encoders import Drift
 from sb3_ampo.spaces.observations import concatenate, count
 
 _MAX_HIDDEN, _MAX_LAYERS = 4096, 16
-_LEAST_RECALLED, _RECALLED_SIZE = 8, 0.5
+_LEAST_RECALLED, _UNITS_FOR_EACH_RECALLED, _RECALLED_SIZE = 8, 8, 0.5
 _CHANGES = ".changes"  # the key of their drift, which follows those of the observation. No key of that has a dot
 
 
@@ -66,7 +66,7 @@ class MlpLstmPolicy(AMPOPolicy):
         self.architecture = replace(
             self.architecture,
             n_changes=min(sum(measured_sizes(space, self.architecture.encoders).values()), room),
-            n_recalled=max(_LEAST_RECALLED, size // _LEAST_RECALLED, int(spaces.flatdim(space))),
+            n_recalled=max(_LEAST_RECALLED, size // _UNITS_FOR_EACH_RECALLED, int(spaces.flatdim(space))),
             recalled_size=_RECALLED_SIZE,
         )
 
