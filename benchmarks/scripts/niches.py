@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
@@ -61,7 +61,7 @@ def remembering(env_id: str, budget: int, stacked: bool, seed: int, **options: A
     if stacked:
         env, other = VecFrameStack(env, 3), VecFrameStack(other, 3)
     model = AMPO("MlpPolicy" if stacked else "MlpLstmPolicy", env, seed=seed, **options).learn(budget)
-    return {"greedy": float(np.mean(evaluate_policy(model, other, 20, return_episode_rewards=True)[0]))}
+    return {"greedy": cast(float, evaluate_policy(model, other, 20)[0])}
 
 
 def on_task(name: str, seed: int, **options: Any) -> data.Row:

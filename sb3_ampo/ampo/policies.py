@@ -295,6 +295,7 @@ class AMPOPolicy(ProjectionPolicy):
         return all(th.equal(features, stock) for features in (self.critic_features(obs), self.score_features(obs)))
 
     def _feature_drift(self, drifts: dict[str, Drift]) -> Drift:
+        """The drifts side by side. One whose key the observation lacks is for features after the extractor's."""
         ones = {key: th.ones(size, device=self.device) for key, size in self._feature_sizes().items()}
         still = {key: Drift(ratio, 0 * ratio) for key, ratio in ones.items()}
         return Drift(*map(th.cat, zip(*(still | drifts).values(), strict=True)))

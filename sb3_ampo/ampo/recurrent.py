@@ -88,7 +88,7 @@ class MlpLstmPolicy(AMPOPolicy):
 
     def advance(self, obs: PyTorchObs, states: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """One step for each row: its features, and the next states."""
-        return self._step(self._lstm_step, self.changes, self.extract_features(obs), obs, states)
+        return self._step(self._step_lstm_in_torch, self.changes, self.extract_features(obs), obs, states)
 
     def _step(self, lstm_step: Any, changes: Changes | None, inputs: Array, obs: Any, states: Array) -> tuple[Array, Array]:
         """``advance`` from the extractor's outputs on, in torch or in NumPy."""
@@ -99,7 +99,7 @@ class MlpLstmPolicy(AMPOPolicy):
         following = lstm_step(inputs, states[..., : self.lstm.hidden_size])
         return self._beside(inputs, following[:, 0, -1]), join([following, *notes], axis=3)
 
-    def _lstm_step(self, inputs: th.Tensor, states: th.Tensor) -> th.Tensor:
+    def _step_lstm_in_torch(self, inputs: th.Tensor, states: th.Tensor) -> th.Tensor:
         pair = self.lstm(inputs[None], _as_pair(states))[1]
         # While torch 2.8 exports an LSTM, it gives the states an extra axis.
         return th.stack(pair).reshape(2, self.n_lstm_layers, -1, self.lstm.hidden_size).permute(2, 0, 1, 3)
@@ -161,7 +161,7 @@ class MlpLstmPolicy(AMPOPolicy):
 
             return step_in_torch
         layers = [[weight.detach().numpy() for weight in layer] for layer in self.lstm.all_weights]
-        lstm_step, changes = partial(_lstm_step, layers), self.changes and numpy_twin(self.changes)
+        lstm_step, changes = partial(_step_lstm_in_numpy, layers), self.changes and numpy_twin(self.changes)
 
         def step(obs: Any, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             features, following = self._step(lstm_step, changes, extract(obs), obs, states)
@@ -240,7 +240,7 @@ def _as_pair(states: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     return hidden, cell
 
 
-def _lstm_step(layers: list[list[np.ndarray]], inputs: np.ndarray, states: np.ndarray) -> np.ndarray:
+def _step_lstm_in_numpy(layers: list[list[np.ndarray]], inputs: np.ndarray, states: np.ndarray) -> np.ndarray:
     """One step of ``torch.nn.LSTM``, whose own call costs several times the arithmetic."""
     following, size = np.empty_like(states), states.shape[-1]
     for index, (input_weight, hidden_weight, input_bias, hidden_bias) in enumerate(layers):
