@@ -1,6 +1,7 @@
 """The scoreboard, on budgets too small to learn anything."""
 
 import re
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -36,6 +37,7 @@ def test_the_stored_baselines_are_those_that_are_measured(name):
     assert max(measure(TASKS[name])[1:3]) == pytest.approx(baselines()[name])
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="the dev extra leaves dm_control out")
 def test_a_blind_task_lacks_the_velocities_alone():
     names = ("cartpole-swingup", "blind-cartpole-swingup")
     full, blind = (gym.make(TASKS[name].env, **TASKS[name].env_kwargs).reset(seed=0)[0] for name in names)

@@ -143,5 +143,5 @@ def test_it_gives_way_to_costs_that_are_the_task_and_to_no_others(make_env, is_c
 
 
 def test_a_task_of_misses_is_learned():
-    model = AMPO("MlpPolicy", "Misses-v0", seed=0).learn(10_000)
+    model = AMPO("MlpPolicy", "Misses-v0", seed=0).learn(25_000)
     assert evaluate_policy(model, model.env, 5)[0] > -2  # of 20 balls

@@ -67,7 +67,7 @@ def test_a_users_extractor_gets_the_inputs_that_ppo_gives_it(space):
             return observations.flatten(1)[:, :1]
 
     env, options = Cue(space), {"policy_kwargs": {"features_extractor_class": Spy}}
-    ours, ppo = build(AMPO, env, **options).learn(128), PPO("MlpPolicy", env, **options)
+    ours, ppo = build(AMPO, env, **options).learn(128), PPO("MlpPolicy", env, device="cpu", **options)
     for model in (ours, ppo):
         model.predict(np.array(env.cues))
     assert th.equal(ours.policy.features_extractor.seen, ppo.policy.features_extractor.seen)

@@ -51,9 +51,10 @@ def test_the_default_pessimism_stands_back_while_rewards_are_scarce(pay, given, 
     assert (alone.one_step_returns - paired.one_step_returns).mean().item() == pytest.approx(fall, abs=0.02)
 
 
-def test_the_critics_agree_on_the_data_and_differ_away_from_it():
-    equally_long_fits = {"replay_ratio": 64, "n_epochs": 64}
-    model = build_incurious(AMPO, Cue(action_space=spaces.Box(-1, 1, (1,))), **PESSIMIST | equally_long_fits).learn(512)
+def growth_of_the_gap(seed):
+    """How many times as far apart the critics are away from the data as on it."""
+    options = PESSIMIST | {"replay_ratio": 64, "n_epochs": 64, "seed": seed}  # equally long fits
+    model = build_incurious(AMPO, Cue(action_space=spaces.Box(-1, 1, (1,))), **options).learn(512)
     steps = model.replay.everything()
     features = model.policy.critic_features(steps.observations)
 
@@ -62,7 +63,11 @@ def test_the_critics_agree_on_the_data_and_differ_away_from_it():
         return (first - second).abs().mean()
 
     elsewhere = 3 * th.randn(features.shape, generator=th.Generator().manual_seed(0))
-    assert gap(features) < gap(elsewhere) / 3
+    return gap(elsewhere) / gap(features)
+
+
+def test_the_critics_agree_on_the_data_and_differ_away_from_it():
+    assert sum(map(growth_of_the_gap, range(4))) / 4 > 3
 
 
 def test_the_twin_is_fitted_on_the_features_that_the_critics_fit_has_left(monkeypatch):

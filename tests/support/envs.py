@@ -38,7 +38,8 @@ def extremes(space):
     if isinstance(space, spaces.Dict):
         return [{key: extremes(leaf)[side] for key, leaf in space.items()} for side in (0, 1)]
     if isinstance(space, spaces.Box):
-        ends = np.where(space.bounded_below, space.low, -300), np.where(space.bounded_above, space.high, 500)
+        far = np.array([-300, 500])  # NumPy 2.5 refuses a plain integer that the space's dtype cannot hold
+        ends = np.where(space.bounded_below, space.low, far[0]), np.where(space.bounded_above, space.high, far[1])
     elif isinstance(space, spaces.MultiBinary):
         ends = np.zeros(space.shape), np.ones(space.shape)
     else:
