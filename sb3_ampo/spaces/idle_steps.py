@@ -1,5 +1,6 @@
 """Keeping the idle steps of a batch that resets late out of a rollout's rows, and the counts of SB3's wrappers."""
 
+import inspect
 import traceback
 from typing import Any
 
@@ -22,7 +23,8 @@ class IdleStepEraser:
     """
 
     def __init__(self, env: VecEnv) -> None:
-        callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
+        stack = traceback.walk_stack(inspect.currentframe())  # from None it skips more frames in some versions of Python
+        callers = [frame.f_locals.get("self") for frame, _ in stack]
         around = {caller for caller in callers if isinstance(caller, VecMonitor | VecNormalize) and caller.unwrapped is env}
         self.monitors = [wrapper for wrapper in around if isinstance(wrapper, VecMonitor)]
         self.normalizers = [wrapper for wrapper in around if isinstance(wrapper, VecNormalize)]
