@@ -99,7 +99,8 @@ class BinnedCritic(JointCritic):
 
     def _register_scaling(self, layout: Any) -> None:
         spacing = 2 * _HALF_RANGE / (layout.real.sum(1, keepdim=True) - 1).clamp(min=1)
-        self.register_buffer("positions", th.arange(layout.width) * spacing - _HALF_RANGE, persistent=False)
+        ranks = th.arange(layout.width, device=spacing.device)
+        self.register_buffer("positions", ranks * spacing - _HALF_RANGE, persistent=False)
 
     def describe(self, old: Any, choices: th.Tensor) -> th.Tensor:
         return self.positions.T.gather(0, choices)
