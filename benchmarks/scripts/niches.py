@@ -47,11 +47,26 @@ def normalized(env_id: str, budget: int, seed: int, **options: Any) -> data.Row:
     return {"greedy": data.mean_return(gym.make(env_id), lambda observation: act(env.normalize_obs(observation)))}
 
 
+def normalized_inside(env_id: str, budget: int, n_envs: int, seed: int, **options: Any) -> data.Row:
+    """By Gymnasium's wrappers, each with the clip that usually follows it. It is evaluated under the first env's."""
+
+    def wrap(env: gym.Env) -> gym.Env:
+        env = gym.wrappers.TransformObservation(gym.wrappers.NormalizeObservation(env), lambda x: x.clip(-10, 10), None)
+        return gym.wrappers.ClipReward(gym.wrappers.NormalizeReward(env), -10, 10)
+
+    env: Any = make_vec_env(partial(gym.make, env_id), n_envs, seed, wrapper_class=wrap)
+    model, paying_as_it_is = AMPO("MlpPolicy", env, seed=seed, **options).learn(budget), env.envs[0].env.env
+    paying_as_it_is.set_wrapper_attr("update_running_mean", False)
+    return {"greedy": data.mean_return(paying_as_it_is, data.greedy(model))}
+
+
 def in_each_form(name: str, env_id: str, budget: int) -> dict[str, Trial]:
     return {
         f"{name}, {budget:,} steps": on_id(env_id, budget),
         f"{name}, with a time limit that terminates": partial(on_env, partial(Terminating, env_id), budget),
         f"{name}, under VecNormalize": partial(normalized, env_id, budget),
+        f"{name}, under Gymnasium's Normalize wrappers": partial(normalized_inside, env_id, budget, 1),
+        f"{name}, with those in each of 8 envs": partial(normalized_inside, env_id, budget, 8),
     }
 
 

@@ -252,8 +252,7 @@ class MirrorDescentAlgorithm(OnPolicyAlgorithm):
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         is_complete = self.collector.collect(self, env, callback, rollout_buffer)
-        if self.collector.rescaling is not None:
-            self.collector.rescaling.convert_replay(self.replay)
+        self.replay.units = {} if self.collector.rescaling is None else self.collector.rescaling.convert_replay(self.replay)
         return is_complete
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:

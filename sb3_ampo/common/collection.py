@@ -27,7 +27,7 @@ class Collector:
         self.use_masking: bool | None = None
         self.last_infos: list[dict[str, Any]] | None = None  # of the last step, if there was one since the reset
         self.recorder: Any = None  # of the latest rollout, for hindsight goals
-        self.rescaling: Rescaling | None = None  # likewise, under VecNormalize
+        self.rescaling: Rescaling | None = None  # likewise, under a wrapper that normalises
 
     def collect(self, model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
         """Fill the buffer. Callbacks read this method's locals by name, so those are SB3's."""
@@ -54,7 +54,8 @@ class Collector:
             legal = masks.legal(action_masks, idle)
             if legal is not None and not n_steps:
                 model.policy.trained_with_masks.fill_(True)
-            choices, actions = actor.act(obs, legal, episode_starts)
+            seen = obs if self.rescaling is None else self.rescaling.for_acting(obs)
+            choices, actions = actor.act(seen, legal, episode_starts)
             store.begin_step(obs, choices, legal, episode_starts, actor.memory)
             clipped_actions = actions
             new_obs, rewards, dones, infos = env.step(actions)

@@ -209,12 +209,13 @@ class Ring:
 class Replay(Ring):
     """The agent's own recent steps, and beside them the ``logs``, which neither capacity nor forgetting removes.
 
-    Logs and steps with notes are as the env gave them. Other steps are in the latest units of any ``VecNormalize``.
+    Logs and steps with notes are as the env gave them. Other steps are in the ``units`` that ``Rescaling`` last gave them.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.logs, self.episodes = Ring(), np.zeros(0, np.int64)
+        self.units: dict[str | None, np.ndarray] = {}
 
     def size(self) -> int:
         return self.n_steps + self.logs.n_steps
@@ -240,13 +241,14 @@ class Replay(Ring):
         return self.episodes
 
     def to_arrays(self) -> dict[str, Any]:
-        return super().to_arrays() | {"logs": self.logs.to_arrays(), "episodes": self.episodes}
+        return super().to_arrays() | {"logs": self.logs.to_arrays(), "episodes": self.episodes, "units": self.units}
 
     @classmethod
     def from_arrays(cls, content: dict[str, Any], device: th.device) -> "Replay":
         replay = super().from_arrays(content, device)
         if "logs" in content:
             replay.logs, replay.episodes = Ring.from_arrays(content["logs"], device), content["episodes"]
+        replay.units = content.get("units", {})
         return replay
 
 

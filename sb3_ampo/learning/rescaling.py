@@ -1,4 +1,4 @@
-"""Following a ``VecNormalize`` that is still learning, under which each step comes in units of its own."""
+"""Following the wrappers that normalise by running statistics, under which each step comes in units of its own."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,84 +8,127 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_ampo.learning.memory import without_memory
-from sb3_ampo.learning.replay import Ring
+from sb3_ampo.learning.replay import Replay
 from sb3_ampo.learning.transitions import Transitions
 from sb3_ampo.spaces.idle_steps import real_steps
 from sb3_ampo.spaces.observations import map_leaves
 from sb3_ampo.spaces.preprocessing import moments_of, passed_on
+from sb3_ampo.spaces.vector_envs import has_attr
+
+_REWARDS = None  # their key, beside those of the observation
+_GYMNASIUMS_EPSILON = 1e-8
+# Envs with statistics of their own differ at first by chance, so they share the mean units. A difference that lasts may be
+# real, and `predict` will meet it. So the sharing halves with each so many steps of an env.
+_POOLED_STEPS = 10_000
 
 
-class _Units:
-    """What is subtracted from one array and what it is divided by, before each step of a rollout and after its last."""
+def _keys_under_vec_normalize(env: VecEnv, normalizer: VecNormalize) -> list[str | None]:
+    observations, rewards = passed_on(env, normalizer) if normalizer.training else (False, False)
+    keys = moments_of(normalizer) if observations and normalizer.norm_obs else ()
+    return [*keys, _REWARDS] if rewards and normalizer.norm_reward else [*keys]
 
-    def __init__(self) -> None:
-        self.means: list[np.ndarray] = []
-        self.deviations: list[np.ndarray] = []
 
-    def note(self, mean: Any, variance: Any) -> None:
-        self.means.append(np.array(mean))
-        self.deviations.append(np.sqrt(variance))
-
-    def convert(self, rows: th.Tensor, times: np.ndarray | int) -> None:
-        """In place, from the units of these times to the latest."""
-        means, deviations = (np.take(noted, times, axis=0) for noted in (self.means, self.deviations))
-        ratio, shift = (rows.new_tensor(part / self.deviations[-1]) for part in (deviations, means - self.means[-1]))
-        if ratio.isfinite().all() and shift.isfinite().all():  # a NaN from the env must not spoil the replay
-            rows.mul_(ratio).add_(shift)
+def _keys_under_gymnasium(env: VecEnv) -> list[str | None]:
+    """For ``NormalizeObservation`` and ``NormalizeReward``. What follows them inside an env is as a rule only a clip."""
+    observations, rewards = passed_on(env, env.unwrapped) if has_attr(env, "update_running_mean") else (False, False)
+    whole = observations and env.has_attr("obs_rms") and env.get_attr("obs_rms")[0].mean.shape == env.observation_space.shape
+    keys = [""] if whole else []
+    return [*keys, _REWARDS] if rewards and env.has_attr("return_rms") else [*keys]
 
 
 class Rescaling:
-    """Watches one rollout. Afterwards it and the replay can be put into the latest units, so that their steps agree."""
+    """Watches one rollout. Afterwards it and the replay can be put into the latest units, so that their steps agree.
 
-    def __init__(self, normalizer: VecNormalize, observations: bool, rewards: bool) -> None:
-        self.normalizer, self.rewards = normalizer, _Units() if rewards else None
-        self.observations = {key: _Units() for key in moments_of(normalizer)} if observations else {}
+    Units are (envs, 2, ...): what is subtracted, and what is divided by. One row serves all envs if they have it in common.
+    """
+
+    def __init__(self, env: VecEnv, normalizer: VecNormalize | None, keys: list[str | None]) -> None:
+        self.env, self.normalizer = env, normalizer
+        self.noted: dict[str | None, list[np.ndarray]] = {key: [] for key in keys}  # before each step, and after the last
+        self.latest: dict[str | None, np.ndarray] = {}
         self.steps: list[np.ndarray] = []
         self._note_units()
 
     @classmethod
     def of(cls, env: VecEnv) -> "Rescaling | None":
         normalizer = unwrap_vec_normalize(env)
-        if normalizer is None or not normalizer.training:
-            return None
-        observations, rewards = passed_on(env, normalizer)
-        return cls(normalizer, observations and normalizer.norm_obs, rewards and normalizer.norm_reward)
+        keys = _keys_under_gymnasium(env) if normalizer is None else _keys_under_vec_normalize(env, normalizer)
+        return cls(env, normalizer, keys) if keys else None
 
     def record(self, rewards: np.ndarray, idle: np.ndarray | None) -> None:
         """Call it straight after the env's step."""
-        self.steps.append(np.stack([self.normalizer.old_reward, rewards, 0 * rewards if idle is None else idle]))
+        raw = rewards if self.normalizer is None else self.normalizer.old_reward
+        self.steps.append(np.stack([raw, rewards, 0 * rewards if idle is None else idle]))
         self._note_units()
 
     def _note_units(self) -> None:
-        normalizer = self.normalizer
-        for key, units in self.observations.items():
-            moments = moments_of(normalizer)[key]
-            units.note(moments.mean, moments.var + normalizer.epsilon)
-        if self.rewards is not None:
-            self.rewards.note(0.0, normalizer.ret_rms.var + normalizer.epsilon)
+        epsilon = _GYMNASIUMS_EPSILON if self.normalizer is None else self.normalizer.epsilon
+        for key, noted in self.noted.items():
+            moments = self._moments(key)
+            units = np.array([(0 if key is _REWARDS else each.mean, np.sqrt(each.var + epsilon)) for each in moments], float)
+            noted.append(units)
+            self.latest[key] = units + 0.5 ** (moments[0].count / _POOLED_STEPS) * (units.mean(0) - units)
+
+    def _moments(self, key: str | None) -> list[Any]:
+        """Those of each env, or of all together."""
+        if self.normalizer is None:
+            return self.env.get_attr("return_rms" if key is _REWARDS else "obs_rms")
+        return [self.normalizer.ret_rms if key is _REWARDS else moments_of(self.normalizer)[key]]
+
+    def for_acting(self, observations: Any) -> Any:
+        """The env's newest observations, in the latest units."""
+        if len(self.latest.get("", ())) <= 1:
+            return observations
+        ratio, shift = _conversion(self.noted[""][-1], self.latest[""])
+        return (observations * ratio + shift).astype(observations.dtype)
 
     def converted(self, rollout: Transitions) -> Transitions:
         raw, seen, idle = np.stack(self.steps, -1)
-        envs, times = real_steps(idle, len(rollout))
+        (envs, times), cut = real_steps(idle, len(rollout)), rollout.cut_short.cpu().numpy()
         observations, finals = (map_leaves(th.clone, part) for part in (rollout.observations, rollout.final_observations))
-        self._convert_observations(observations, times)
-        self._convert_observations(finals, times[rollout.cut_short.cpu().numpy()] + 1)
-        rewards = rollout.rewards
-        if self.rewards is not None:  # from the env's own, so that equal rewards stay equal and are clipped alike
-            edits = rewards - rewards.new_tensor(seen[envs, times])
-            self.rewards.convert(edits, times + 1)
-            rewards = edits + rewards.new_tensor(self.normalizer.normalize_reward(raw[envs, times]))
+        rewards = rollout.rewards.clone()
+        for key in self.noted:
+            if key is not _REWARDS:
+                self._convert_steps(key, _leaf(observations, key), envs, times)
+                self._convert_steps(key, _leaf(finals, key), envs[cut], times[cut] + 1)
+            elif self.normalizer is None:
+                self._convert_steps(key, rewards, envs, times + 1)
+            else:  # from the env's own, so that equal rewards stay equal and are clipped alike
+                rewards -= rewards.new_tensor(seen[envs, times])  # this leaves what callbacks have added
+                self._convert_steps(key, rewards, envs, times + 1)
+                rewards += rewards.new_tensor(self.normalizer.normalize_reward(raw[envs, times]))
         return replace(rollout, observations=observations, final_observations=finals, rewards=rewards)
 
-    def convert_replay(self, ring: Ring) -> None:
-        """From the units that the rollout began with."""
-        if ring.n_slots and not ring.has_notes:
-            self._convert_observations(ring.columns["observations"], 0)
-            if self.rewards is not None:
-                self.rewards.convert(ring.columns["rewards"], 0)
+    def _convert_steps(self, key: str | None, rows: th.Tensor, envs: np.ndarray, times: np.ndarray) -> None:
+        owners = envs % len(self.latest[key])
+        _convert(rows, np.array(self.noted[key])[times, owners], self.latest[key][owners])
 
-    def _convert_observations(self, observations: Any, times: np.ndarray | int) -> None:
-        leaves = without_memory(observations)
-        for key, units in self.observations.items():
-            if (leaf := leaves[key] if key else leaves).is_floating_point():  # or it was stored without VecNormalize
-                units.convert(leaf, times)
+    def convert_replay(self, replay: Replay) -> dict[str | None, np.ndarray]:
+        """Give its new units, which are the envs' mean. If it names no old ones, the rollout's first stand in."""
+        units = {}
+        for key, noted in self.noted.items():
+            old, new = replay.units.get(key, noted[0].mean(0, keepdims=True)), noted[-1].mean(0, keepdims=True)
+            if replay.n_slots and not replay.has_notes:
+                _convert(
+                    replay.columns["rewards"] if key is _REWARDS else _leaf(replay.columns["observations"], key), old, new
+                )
+            units[key] = new if np.isfinite(new).all() else old
+        return units
+
+
+def _conversion(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The factor and the shift from some units to others."""
+    return old[:, 1] / new[:, 1], (old[:, 0] - new[:, 0]) / new[:, 1]
+
+
+def _convert(rows: th.Tensor, old: np.ndarray, new: np.ndarray) -> None:
+    """In place. Integers were stored without the wrapper, and a NaN from the env must not spoil the replay."""
+    if rows.is_floating_point():
+        ratio, shift = map(rows.new_tensor, _conversion(old, new))
+        if ratio.isfinite().all() and shift.isfinite().all():
+            rows.mul_(ratio).add_(shift)
+
+
+def _leaf(observations: Any, key: str) -> th.Tensor:
+    leaves = without_memory(observations)
+    return leaves[key] if key else leaves

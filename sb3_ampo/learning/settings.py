@@ -118,7 +118,7 @@ TUNED = {
     # Where they are, the share of the divergence that is given up, and of the way to one-step targets that the critic's go.
     "wariness": Tuned(0, 0.92, 0, 0.999),
     # The most that one update takes from the weights of an input whose effect on Q new steps do not bear out.
-    # Only a young run has so few episodes that it learns them by heart, and an old one would lose the fine detail of its policy.
+    # Only a young run has few enough episodes to learn by heart, and an old one's policy would wear away.
     "fading": Tuned((0.5, 0, 0), (0.5, 0, 0), 0, 1),
     # The share of the critic's hidden units that its fit drops. It rises with `replay_ratio`, against learning rows by heart.
     "dropout": Tuned(0, 0, 0, 0.9),

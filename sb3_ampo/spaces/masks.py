@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_ampo.arrays import Array, cast
 from sb3_ampo.spaces.actions import ActionLayout
-from sb3_ampo.spaces.vector_envs import layers
+from sb3_ampo.spaces.vector_envs import has_attr, layers
 
 MASK_KEY = "action_mask"
 # An attribute of the key's space, and so a part of saved models.
@@ -92,7 +92,7 @@ def find_masks(env: VecEnv, layout: ActionLayout, use_masking: bool | None, trai
 
 
 def has_mask_method(env: VecEnv) -> bool:
-    return _has_attr(env, "action_masks")
+    return has_attr(env, "action_masks")
 
 
 def holds_masks(space: spaces.Space, layout: ActionLayout) -> bool:
@@ -130,7 +130,7 @@ def _gymnasium_stack_size(env: Any) -> int | None:
     """That of a ``FrameStackObservation``, which may be in another process."""
     if isinstance(env, gym.Env):
         return env.get_wrapper_attr("stack_size") if env.has_wrapper_attr("stack_size") else None
-    return env.get_attr("stack_size", [0])[0] if _has_attr(env, "stack_size") else None
+    return env.get_attr("stack_size", [0])[0] if has_attr(env, "stack_size") else None
 
 
 def _flags(masks: Array, space: Any) -> Array:
@@ -161,10 +161,3 @@ def _problem(space: Any, layout: ActionLayout, any_bounds: bool) -> str | None:
 
 def _has_key(space: Any) -> bool:
     return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
-
-
-def _has_attr(env: VecEnv, name: str) -> bool:
-    try:
-        return env.has_attr(name)
-    except (AttributeError, NotImplementedError):
-        return False  # adapters around other libraries' pools leave this part of a VecEnv out

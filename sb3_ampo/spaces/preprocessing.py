@@ -49,10 +49,9 @@ def moments_of(normalizer: VecNormalize) -> dict[str, Any]:
     return normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {"": normalizer.obs_rms}
 
 
-def passed_on(env: VecEnv, inner: VecEnvWrapper) -> tuple[bool, bool]:
+def passed_on(env: VecEnv, inner: VecEnv) -> tuple[bool, bool]:
     """Whether the wrappers around ``inner`` are known to leave its observations as they are, and its rewards."""
-    wrappers = wrappers_of(env)
-    changing = {type(wrapper) for wrapper in wrappers[wrappers.index(inner) + 1 :]} - set(_KEEP_OBSERVATIONS)
+    changing = {type(wrapper) for wrapper in wrappers_of(env)[len(wrappers_of(inner)) :]} - set(_KEEP_OBSERVATIONS)
     return not changing, changing <= {VecFrameStack, VecTransposeImage}
 
 

@@ -123,6 +123,13 @@ class BatchedEnv(VecEnv):
         self.env.close()
 
 
+def has_attr(env: VecEnv, name: str) -> bool:
+    try:
+        return env.has_attr(name)
+    except (AttributeError, NotImplementedError):
+        return False  # adapters around other libraries' pools leave this part of a VecEnv out
+
+
 def idle_envs(env: VecEnv) -> BatchedEnv | None:
     """The adapter inside ``env``, if some of its steps are no transitions."""
     core = layers(env)[-1]

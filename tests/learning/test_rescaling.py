@@ -1,4 +1,4 @@
-"""Replay under a ``VecNormalize`` whose statistics move."""
+"""Replay under wrappers whose statistics move."""
 
 import gymnasium as gym
 import numpy as np
@@ -8,7 +8,14 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecEnvWrapper, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecCheckNan,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecNormalize,
+)
 
 from sb3_ampo import AMPO, MDPO, NPGLogLinear
 from sb3_ampo.learning.memory import without_memory
@@ -73,6 +80,66 @@ def test_every_replayed_step_is_in_the_latest_units(agent, make_env, options):
     np.testing.assert_allclose(counts, env.unnormalize_reward(steps.rewards.numpy())[:, None], atol=1e-3)
     np.testing.assert_allclose(counts, counts.round(), atol=1e-3)
     np.testing.assert_allclose(finals, counts[steps.cut_short] + 1, atol=0.1)
+
+
+def normalized(env, wrappers=gym.wrappers):
+    return wrappers.NormalizeReward(wrappers.NormalizeObservation(env))
+
+
+def counts_and_rewards(steps, env):
+    """As the env gave them, if they are in the mean of its members' latest units."""
+    observations, returns = env.get_attr("obs_rms"), env.get_attr("return_rms")
+    mean, deviation = np.mean([(moments.mean, moments.var**0.5) for moments in observations], 0)
+    unit = np.mean([moments.var**0.5 for moments in returns])
+    return (steps.observations.numpy() * deviation + mean).ravel(), steps.rewards.numpy() * unit
+
+
+NORMALIZED = [lambda: normalized(Counting(5)), lambda: normalized(Counting(9))]
+
+
+@pytest.mark.parametrize(
+    "make_env",
+    [
+        lambda: DummyVecEnv(NORMALIZED),
+        lambda: SubprocVecEnv(NORMALIZED, "fork"),
+        lambda: BatchedEnv(normalized(gym.vector.SyncVectorEnv(MAKERS), gym.wrappers.vector)),
+    ],
+    ids=["each env", "each process", "the batch"],
+)
+def test_gymnasiums_wrappers_are_followed_too(make_env, monkeypatch):
+    monkeypatch.setattr("sb3_ampo.learning.rescaling._POOLED_STEPS", np.inf)
+    steps = build(AMPO, env := make_env(), n_steps=32).learn(192).replay.everything()
+    counts, rewards = counts_and_rewards(steps, env)
+    env.close()
+    assert counts.max() > 90
+    np.testing.assert_allclose([counts, rewards], [counts.round()] * 2, atol=1e-3)
+
+
+@pytest.mark.parametrize(("count", "shared"), [(0, 1), (10_000, 0.5), (10**6, 0)])
+def test_envs_share_their_units_until_each_has_seen_much(count, shared):
+    env = DummyVecEnv([lambda: gym.wrappers.NormalizeObservation(Counting(5))] * 2)
+    for member, mean in zip(env.envs, (-4, 4), strict=True):
+        member.update_running_mean = False
+        vars(member.obs_rms).update(mean=np.float32([mean]), count=count)
+    model, acted_on = build(AMPO, env, n_steps=8), []
+    score = model.policy.scorer()
+    model.policy.scorer = lambda: lambda obs: acted_on.append(obs) or score(obs)
+    expected = np.arange(8) + (1 - shared) * np.array([[4], [-4]])
+    np.testing.assert_allclose(model.learn(16).replay.everything().observations.reshape(2, 8), expected, atol=1e-5)
+    np.testing.assert_allclose(np.hstack(acted_on), expected, atol=1e-5)
+
+
+def test_a_saved_replay_is_converted_to_the_units_of_new_wrappers(tmp_path):
+    build(AMPO, DummyVecEnv(NORMALIZED[:1])).learn(192).save_replay_buffer(tmp_path / "replay")
+    model = build(AMPO, env := DummyVecEnv(NORMALIZED[:1]))
+    model.load_replay_buffer(tmp_path / "replay")
+    for column in counts_and_rewards(model.learn(64).replay.everything(), env):
+        np.testing.assert_allclose(column, np.r_[:192, :64], atol=1e-3)
+
+
+def test_observations_that_are_stacked_after_gymnasiums_wrapper_are_left_alone():
+    model = build(AMPO, gym.wrappers.FrameStackObservation(normalized(Counting(5)), 2)).learn(64)
+    assert th.equal(model.replay.everything().observations, model.rollout_buffer.rollout().observations)
 
 
 def test_only_the_keys_that_are_scaled_are_converted():
