@@ -37,9 +37,10 @@ class Relevance(nn.Module):
         rows = slice(min(n_latest, _MAX_ROWS))
         effects = _effects(critic, batch.rows(rows))[:, columns]
         shares = most * self.weigh(effects, batch.td_errors[rows] / critic.scale, batch.backup.steps.continues[rows])
-        # The scores are a sum of many steps, and no fit restores them. So they lose only what they use beyond the critic.
-        excess = (1 - _uses(critic, columns) / _uses(policy.score_net, columns)).nan_to_num(0).clamp(min=0)
-        for network, share in ((critic, shares), (twin, shares), (policy.score_net, excess * shares)):
+        # Under noisy rewards the critic overrates even what matters, and the scores, a sum of many steps, do not.
+        uses = critic.first_layer.weight[:, columns].square().sum(0)
+        minor = (1 - uses * uses.sum() / uses.square().sum()).nan_to_num(0).clamp(min=0) ** 4
+        for network, share in ((critic, shares), (twin, shares), (policy.score_net, minor * shares)):
             _shrink(network, columns, share)
 
     def weigh(self, effects: th.Tensor, errors: th.Tensor, continues: th.Tensor) -> th.Tensor:
@@ -62,12 +63,6 @@ def _effects(critic: Critic, batch: Batch) -> th.Tensor:
     inputs = batch.features.detach().requires_grad_()
     q_values = critic.normalised_q(inputs, critic.describe(batch.old, batch.choices))
     return th.autograd.grad(q_values.sum(), inputs)[0] * batch.features
-
-
-def _uses(network: ScaledMlp, columns: th.Tensor) -> th.Tensor:
-    """Each input's share of the first layer's squared weights."""
-    squares = network.first_layer.weight[:, columns].square().sum(0)
-    return squares / squares.sum()
 
 
 def _shrink(network: ScaledMlp, columns: th.Tensor, shares: th.Tensor) -> None:

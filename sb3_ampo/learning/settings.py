@@ -119,7 +119,7 @@ TUNED = {
     "wariness": Tuned(0, 0.92, 0, 0.999),
     # The most that one update takes from the weights of an input whose effect on Q new steps do not bear out.
     # Only a young run has few enough episodes to learn by heart, and an old one's policy would wear away.
-    "fading": Tuned((0.5, 0, 0), (0.5, 0, 0), 0, 1),
+    "fading": Tuned((0.3, 0, 0), (0.3, 0, 0), 0, 1),
     # The share of the critic's hidden units that its fit drops. It rises with `replay_ratio`, against learning rows by heart.
     "dropout": Tuned(0, 0, 0, 0.9),
     # The share of the way that V goes down to a second critic's, where that is lower. In a young run it hides rare rewards.

@@ -62,17 +62,16 @@ def test_a_policy_among_noise_inputs_is_more_precise_for_it():
     assert error() < 0.8 * error(fading=0)
 
 
-def test_the_scores_lose_only_what_they_use_beyond_the_critic():
+def test_the_scores_lose_only_an_input_that_the_critic_has_little_use_for():
     model = build(AMPO, Cluttered()).learn(128)
     critic, scores = model.policy.critic.first_layer.weight.data, model.policy.score_net.first_layer.weight.data
-    critic.fill_(1)
-    scores.fill_(3)[:, 7] *= 6**0.5  # a sixth of the squares, where the critic has one part in 31
+    critic.fill_(1)[:, 7] = 0
     before, batch = scores.clone(), model._evaluate(model.rollout_buffer.rollout(), model._resolve()[0])
     model.relevance.weigh = lambda *_: th.ones(31)
     model.relevance.fade(model.policy, model.twin.critic, batch, 64, 0.5)
     left = critic[0, 0]
-    assert 0.5 <= left < 1 and (critic[:, :31] == left).all() and (critic[:, 31] == 1).all()
-    before[:, 7] *= 1 - (1 - left) * (1 - 6 / 31)
+    assert 0.5 <= left < 1 and (critic[:, 8:31] == left).all() and (critic[:, 31] == 1).all()  # the last is the action
+    before[:, 7] *= left
     th.testing.assert_close(scores, before)
 
 
