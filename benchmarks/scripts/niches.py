@@ -164,7 +164,7 @@ NICHES = {
     ),
     "clutter": Niche(
         "Inputs that have no bearing on the task",
-        ["fading"],
+        [],
         {
             f"{env_id}, {budget:,} steps, {name}": partial(on_env, partial(Cluttered, env_id, *clutter), budget)
             for env_id, budget in (("Pendulum-v1", 10_000), ("Thermal-v0", 15_000), ("LunarLander-v3", 40_000))

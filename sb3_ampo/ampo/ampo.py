@@ -24,7 +24,6 @@ from sb3_ampo.ampo.noise import allow_for_noise
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ampo.ampo.ranging import Ranging
 from sb3_ampo.ampo.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
-from sb3_ampo.ampo.relevance import Relevance
 from sb3_ampo.ampo.twin import Twin
 from sb3_ampo.common.agent import MirrorDescentAlgorithm, forget_lr_schedule
 from sb3_ampo.common.buffers import MirrorRolloutBuffer
@@ -51,7 +50,7 @@ from sb3_ampo.spaces.components import Bins
 from sb3_ampo.spaces.observations import spaced, take
 
 Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
-_HELD_WITH_THE_STEP = ("curiosity", "fading", "max_decay", "score_decay", "sampled_decay", "stray_share")
+_HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "sampled_decay", "stray_share")
 
 
 def _unanchored(targets: th.Tensor, batch: Batch) -> th.Tensor:
@@ -164,7 +163,6 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             contradiction = self._review(batch, rollout, s)
             allow_for_deadline(batch)
             left = allow_for_noise(policy.critic, batch, n_latest, s)
-            self.relevance.fade(policy, self.twin.critic, batch, n_latest, s.fading * moves)
             self._improve(batch, n_latest, s, request.times(left) if self.step_size is None else request)
         for keeper in (self.replay, self.steps):
             keeper.forget(s.forgetting * contradiction**3)  # chance gives a little at every update, and that must not add up
@@ -329,7 +327,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _setup_model(self) -> None:
         super()._setup_model()
         self.averaging, self.drive = Averaging(self.policy.score_net), Curiosity(self.policy)
-        self.ranging, self.twin, self.relevance = Ranging(), Twin(self.policy), Relevance(self.policy)
+        self.ranging, self.twin = Ranging(), Twin(self.policy)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return [
@@ -338,7 +336,6 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             "steps",
             "averaging",
             "ranging",
-            "relevance",
             "drive",
             "drive.optimizer",
             "twin",

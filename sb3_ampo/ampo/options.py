@@ -119,7 +119,6 @@ def default_replay_size(model: Any) -> int:
 def settings_in_force(model: Any) -> dict[str, float]:
     given = for_spare_compute(_effort(model), is_continuous(model), model.policy_class.recurrent)
     given |= FOR_STATE_TABLES if model.policy.is_table else {}
-    given |= {} if len(model.policy.measured_features) else {"fading": 0}
     return tuned_values(is_continuous(model), given | (model.settings or {}), model.steps.n_learned)
 
 
@@ -153,10 +152,6 @@ def check_together(model: Any) -> None:
         )
     if model.settings_in_force["memory_decay"] and not model.policy.recurrent:
         raise ValueError("settings['memory_decay'] needs a policy with memory, such as MlpLstmPolicy")
-    if model.settings_in_force["fading"] and not len(model.policy.measured_features):
-        raise ValueError(
-            "settings['fading'] needs standardised observations, with no LSTM or extractor of your own after them"
-        )
     check_memory(f"replay_size={model.replay_size:,}", model.replay_size * _stored_bytes(model))
 
 

@@ -56,7 +56,6 @@ class AMPOPolicy(ProjectionPolicy):
     """
 
     value_moments: th.Tensor
-    measured_features: th.Tensor  # the places of the standardised entries, if they go straight to the two networks
     mlp_extractor: Any
     convolutional = False
     run_length = 1  # the consecutive steps that a minibatch must keep together
@@ -176,7 +175,6 @@ class AMPOPolicy(ProjectionPolicy):
         )
         self.critic: Critic = kind(n_vf, layout, self.net_arch["vf"], self.activation_fn, self.layer_norm)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
-        self.register_buffer("measured_features", self._find_measured_features(), persistent=False)
         if self.ortho_init:
             before = (self.features_extractor, self.own_score_extractor, self.mlp_extractor)
             for module in filter(None, (*before, self.score_net.hidden, self.critic.hidden)):
@@ -311,11 +309,6 @@ class AMPOPolicy(ProjectionPolicy):
             key: getattr(part, "features_dim", 0) or get_flattened_obs_dim(space[key])
             for key, part in extractor.extractors.items()
         }
-
-    def _find_measured_features(self) -> th.Tensor:
-        sizes = self._feature_sizes() if self.features_are_fixed and self.scores_are_stock else {}
-        measured = [self.architecture.encoders[key] == "standard" for key in sizes]
-        return th.as_tensor(np.flatnonzero(np.repeat(measured, np.fromiter(sizes.values(), int))))
 
     def _input_layers(self, *networks: ScaledMlp) -> list[tuple[th.Tensor, th.Tensor]]:
         return [(network.first_layer.weight, network.first_layer.bias) for network in networks]

@@ -13,15 +13,12 @@ _ROUNDING = 1e-4  # by which equal rewards may differ, once replay has converted
 
 def scarcity(steps: Transitions, layout: ActionLayout) -> float:
     """From 0 to 1: how far gains are rare, while the other rewards point nowhere."""
-    rarity = (steps.rewards[:_JUDGED_ROWS] <= 0).float().mean().item() ** _RARE_STEPS
-    return rarity and rarity * flatness(steps, layout)
-
-
-def flatness(steps: Transitions, layout: ActionLayout) -> float:
-    """From 0 to 1: how far the rewards take few values, or follow from the action alone."""
     rewards = steps.rewards[:_JUDGED_ROWS]
+    rarity = (rewards <= 0).float().mean().item() ** _RARE_STEPS
+    if not rarity:
+        return 0.0
     repeated = 1 - len(rewards.unique()) / len(rewards)
-    return max(repeated, _action_cost(rewards, steps.choices[:_JUDGED_ROWS], layout)) ** 4
+    return rarity * max(repeated, _action_cost(rewards, steps.choices[:_JUDGED_ROWS], layout)) ** 4
 
 
 def gains(steps: Transitions) -> th.Tensor:

@@ -47,7 +47,6 @@ class Settings:
     stray_share: float
     caution: float
     shrinkage: float
-    fading: float
     dropout: float
     pessimism: float
     memory_decay: float
@@ -117,9 +116,6 @@ TUNED = {
     "shrinkage": Tuned(0, 3, 0, 1e3),
     # Where they are, the share of the divergence that is given up, and of the way to one-step targets that the critic's go.
     "wariness": Tuned(0, 0.92, 0, 0.999),
-    # The most that one update takes from the weights of an input whose effect on Q new steps do not bear out.
-    # Only a young run has few enough episodes to learn by heart, and an old one's policy would wear away.
-    "fading": Tuned((0.3, 0, 0), (0.3, 0, 0), 0, 1),
     # The share of the critic's hidden units that its fit drops. It rises with `replay_ratio`, against learning rows by heart.
     "dropout": Tuned(0, 0, 0, 0.9),
     # The share of the way that V goes down to a second critic's, where that is lower. In a young run it hides rare rewards.
@@ -149,18 +145,7 @@ TUNED = {
     # The half-lives of learning that a clone is credited with.
     "head_start": Tuned(0, 2, 0, 100),
 }
-_DEPARTURES = (
-    "stray_share",
-    "caution",
-    "wariness",
-    "ratio_power",
-    "averaging",
-    "haste",
-    "zoom",
-    "pessimism",
-    "sampling",
-    "fading",
-)
+_DEPARTURES = ("stray_share", "caution", "wariness", "ratio_power", "averaging", "haste", "zoom", "pessimism", "sampling")
 LITERAL_SETTINGS = {name: TUNED[name].off for name in _DEPARTURES}
 # Each state of a Discrete observation is learned alone, so one that is first reached late still needs whole steps.
 FOR_STATE_TABLES = {"reach": 2}

@@ -95,8 +95,7 @@ def test_no_option_or_setting_switches_another(space, policy):
 
     usual = in_force()
     changes = [(name, {name: value}) for name, value in OTHER_VALUES.items()]
-    refused = "fading" if "Lstm" in policy else "memory_decay"
-    changes += [(name, {"settings": {name: 0.123}}) for name in TUNED if name != refused]
+    changes += [(name, {"settings": {name: 0.123}}) for name in TUNED if name != "memory_decay" or "Lstm" in policy]
     for name, options in changes:
         changed = {key for key, value in in_force(**options).items() if value != usual[key]}
         assert changed == {name}
