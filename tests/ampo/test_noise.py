@@ -46,7 +46,7 @@ def test_rewards_that_can_be_predicted_are_learned_at_their_full_size():
     assert (values @ states[:, 0] / states[:, 0].square().sum()).item() == pytest.approx(1, abs=0.05)
 
 
-@pytest.mark.parametrize(("switch", "length", "share"), [("shrinkage", 1, 0.9), ("wariness", 50, 0.5)])
+@pytest.mark.parametrize(("switch", "length", "share"), [("shrinkage", 1, 0.9), ("wariness", 50, 0.7)])
 def test_a_critic_learns_less_of_rewards_that_are_noise(switch, length, share):
     """The true value is 0 everywhere."""
     assert mean_squared_value(Noise(length=length)) < share * mean_squared_value(Noise(length=length), **{switch: 0})

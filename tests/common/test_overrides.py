@@ -57,9 +57,9 @@ def test_an_actor_that_is_kept_from_an_input_learns_without_it(agent, policy, sh
         agent, env := Cue(), policy=policy, learning_rate=5e-3, policy_kwargs={"share_features_extractor": shared}
     )
     assert prefers_the_answers(model.learn(640), env)
-    obs = th.tensor([[1.0, 1.0], [1.0, -1.0]])
-    assert th.equal(*model.policy.scores(obs))
-    assert th.equal(*model.policy.predict_values(obs)) == (policy is Blinkered)
+    batches = th.tensor([[[1.0, 1.0]], [[1.0, -1.0]]])  # within one batch, a BLAS may round each row in its own way
+    assert th.equal(*map(model.policy.scores, batches))
+    assert th.equal(*map(model.policy.predict_values, batches)) == (policy is Blinkered)
 
 
 def test_both_sides_of_a_users_networks_are_trained_and_saved():

@@ -95,6 +95,8 @@ def counts_and_rewards(steps, env):
 
 
 NORMALIZED = [lambda: normalized(Counting(5)), lambda: normalized(Counting(9))]
+# Where all members end at once, Gymnasium 1.2 counts their reset into the statistics before we can read those.
+NEVER_TOGETHER = [lambda: Counting(5), lambda: Counting(22)]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,7 @@ NORMALIZED = [lambda: normalized(Counting(5)), lambda: normalized(Counting(9))]
     [
         lambda: DummyVecEnv(NORMALIZED),
         lambda: SubprocVecEnv(NORMALIZED, "fork"),
-        lambda: BatchedEnv(normalized(gym.vector.SyncVectorEnv(MAKERS), gym.wrappers.vector)),
+        lambda: BatchedEnv(normalized(gym.vector.SyncVectorEnv(NEVER_TOGETHER), gym.wrappers.vector)),
     ],
     ids=["each env", "each process", "the batch"],
 )
