@@ -45,7 +45,7 @@ class Rescaling:
     def __init__(self, env: VecEnv, normalizer: VecNormalize | None, keys: list[str | None]) -> None:
         self.env, self.normalizer = env, normalizer
         self.noted: dict[str | None, list[np.ndarray]] = {key: [] for key in keys}  # before each step, and after the last
-        self.latest: dict[str | None, np.ndarray] = {}
+        self.counts: dict[str | None, float] = {}  # the steps of an env that are in its statistics
         self.steps: list[np.ndarray] = []
         self._note_units()
 
@@ -65,9 +65,14 @@ class Rescaling:
         epsilon = _GYMNASIUMS_EPSILON if self.normalizer is None else self.normalizer.epsilon
         for key, noted in self.noted.items():
             moments = self._moments(key)
-            units = np.array([(0 if key is _REWARDS else each.mean, np.sqrt(each.var + epsilon)) for each in moments], float)
-            noted.append(units)
-            self.latest[key] = units + 0.5 ** (moments[0].count / _POOLED_STEPS) * (units.mean(0) - units)
+            units = [(0 if key is _REWARDS else each.mean, np.sqrt(each.var + epsilon)) for each in moments]
+            noted.append(np.array(units, float))
+            self.counts[key] = moments[0].count
+
+    def _latest(self, key: str | None) -> np.ndarray:
+        """The units that each env's steps are put into."""
+        own = self.noted[key][-1]
+        return own + 0.5 ** (self.counts[key] / _POOLED_STEPS) * (own.mean(0) - own)
 
     def _moments(self, key: str | None) -> list[Any]:
         """Those of each env, or of all together."""
@@ -77,9 +82,9 @@ class Rescaling:
 
     def for_acting(self, observations: Any) -> Any:
         """The env's newest observations, in the latest units."""
-        if len(self.latest.get("", ())) <= 1:
+        if "" not in self.noted or len(self.noted[""][-1]) == 1:
             return observations
-        ratio, shift = _conversion(self.noted[""][-1], self.latest[""])
+        ratio, shift = _conversion(self.noted[""][-1], self._latest(""))
         return (observations * ratio + shift).astype(observations.dtype)
 
     def converted(self, rollout: Transitions) -> Transitions:
@@ -100,8 +105,9 @@ class Rescaling:
         return replace(rollout, observations=observations, final_observations=finals, rewards=rewards)
 
     def _convert_steps(self, key: str | None, rows: th.Tensor, envs: np.ndarray, times: np.ndarray) -> None:
-        owners = envs % len(self.latest[key])
-        _convert(rows, np.array(self.noted[key])[times, owners], self.latest[key][owners])
+        latest = self._latest(key)
+        owners = envs % len(latest)
+        _convert(rows, np.array(self.noted[key])[times, owners], latest[owners])
 
     def convert_replay(self, replay: Replay) -> dict[str | None, np.ndarray]:
         """Give its new units, which are the envs' mean. If it names no old ones, the rollout's first stand in."""
