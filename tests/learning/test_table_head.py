@@ -1,5 +1,7 @@
 """The table head's formulas, against answers worked out by hand."""
 
+import math
+
 import numpy as np
 import pytest
 import torch as th
@@ -7,7 +9,7 @@ from gymnasium import spaces
 from scipy import special
 
 from sb3_ampo import AMPO
-from sb3_ampo.learning.heads import policy_at
+from sb3_ampo.learning.heads import QEstimate, policy_at
 from sb3_ampo.learning.heads.exploration import bound_gaps, solve_decay
 from tests.support.envs import Cue, build
 from tests.support.maps import BUILT_IN
@@ -40,7 +42,25 @@ def test_the_solved_decay_holds_the_wanted_entropy_under_any_map(spec):
 def test_gaps_are_bounded_from_the_best_legal_score():
     _, old = table_of("entropy", th.zeros(1, 1, 4), th.tensor([[[True, True, True, False]]]))
     bounded = bound_gaps(old, th.tensor([[[3.0, 1.0, -20.0, 99.0]]]), 5)
-    np.testing.assert_allclose(bounded.ravel(), [-3, -5, -8, 0], atol=1e-5)  # the legal scores' mean stays
+    np.testing.assert_allclose(bounded.ravel(), [-3, -5, -8, 0], atol=1e-5)  # the mean under the policy stays
+
+
+@pytest.mark.parametrize("spec", ["l2", "tsallis:1.5"])
+@pytest.mark.parametrize("step_size", [0.1, 10])
+def test_a_certain_policy_at_the_bound_is_its_own_target(spec, step_size):
+    s = settings_of(build(AMPO, Cue(), score_decay=0, settings={"stray_share": 1e-4}))
+    widest = math.log(2 / 1e-4)
+    _, old = table_of(spec, th.tensor([[[1.0, 1 - widest, 1 - widest]]]))
+    targets, _ = old.target(QEstimate(th.tensor([[[0.0, -100.0, -200.0]]]), 0.0, 1.0), step_size, s)
+    th.testing.assert_close(targets, old.scores, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sparse_policy_that_has_become_certain_stays_so(seed):
+    env = Cue()
+    model = build(AMPO, env, mirror_map="l2", seed=seed).learn(1_024)
+    found = [model.learn(64, reset_num_timesteps=False).action_probabilities(np.array(env.cues)) for _ in range(16)]
+    assert np.array(found)[:, [0, 1], [0, 2]].min() > 0.85
 
 
 @pytest.mark.parametrize(

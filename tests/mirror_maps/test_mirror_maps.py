@@ -119,9 +119,7 @@ def test_numpy_agrees_with_torch(spec):
 def test_a_users_map_acts_in_numpy(mirror_map):
     env = Cue()
     model = build(AMPO, env, mirror_map=mirror_map).learn(640)
-    # Under a sparse map the probabilities swing from one update to the next.
-    found = [model.learn(64, reset_num_timesteps=False).action_probabilities(np.array(env.cues)) for _ in range(8)]
-    assert max(probabilities[[0, 1], [0, 2]].min() for probabilities in found) > 0.9
+    assert model.action_probabilities(np.array(env.cues))[[0, 1], [0, 2]].min() > 0.8
 
 
 def test_a_false_claim_to_accept_numpy_is_refused():

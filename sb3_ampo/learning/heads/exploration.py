@@ -31,8 +31,9 @@ def solve_decay(old: "TableHead", targets: Callable[[float], th.Tensor], floor: 
 def bound_gaps(old: "TableHead", targets: th.Tensor, widest: float) -> th.Tensor:
     """Lift each target to within ``widest`` of its component's best, so that any action can come back in a few steps."""
     lifts = old.only_legal((_best(old, targets) - widest - targets).clamp(min=0))
-    # Less their mean, or the scores' common level would rise without end.
-    return old.only_legal(targets + old.layout.each(centre, lifts, old.uniform()))
+    # Less their mean under π, as the advantages are. Any other level would move a settled policy's targets at every step,
+    # and the fit follows the likely choices first.
+    return old.only_legal(targets + old.layout.each(centre, lifts, old.probabilities))
 
 
 def _best(old: "TableHead", scores: th.Tensor) -> th.Tensor:
