@@ -59,7 +59,7 @@ def upgrade_model(
     data["architecture"] = _old_architecture(data["policy_class"], arguments, version)
     clocks = {name: data.pop(old, None) for name, old in _CLOCKS.items()}
     clocks = {"steps_learned": data["num_timesteps"], "cloned_at": -1} | {k: v for k, v in clocks.items() if v is not None}
-    clocks = {"iterations": 0, "correction": 1} | clocks
+    clocks = {"iterations": 0, "correction": 1, "peak_advantage": 0} | clocks
     # A clone stood still for 5,000 steps, and its steps grew over 30,000 more.
     cloned_at = clocks.pop("cloned_at")
     clocks["confidence"] = 1 if cloned_at < 0 else np.clip((clocks["steps_learned"] - cloned_at - 5_000) / 30_000, 0, 1)

@@ -171,7 +171,10 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         """The mirror step, on a rollout with its replay or on logs alone."""
         batch = self._fit_critic(batch, n_latest, s, hold_policy=not _moves(request, s))  # the states of v_t
         q = self.drive.steer(estimate_q(self.policy, batch, s, self.rng), batch, n_latest, s, self.rng, self.logger)  # Q^t
-        step = self.steps.choose(request, batch.old, q.values, q.spread, s.reach)  # η_t
+        reach = s.reach
+        if not options.is_continuous(self):  # a controller gains its precision on ever smaller advantages
+            reach *= self.steps.restraint(q.unit * q.spread, youth(n_latest, s.half_life))
+        step = self.steps.choose(request, batch.old, q.values, q.spread, reach)  # η_t
         old, new_scores = (
             self._step(batch, q, step.size, n_latest, s, anchor) if step.size > 0 else (batch.old, batch.old.scores)
         )

@@ -93,7 +93,7 @@ TUNED = {
     "settling": Tuned(1, 3, 1, 1e3),
     # How far the default step moves the policy, as a KL divergence.
     "divergence": Tuned((0.025, 0.004), (0.12, 0.01), None, 1e3),
-    # The most that a solved step adds to the score of an action with a typical advantage.
+    # The most that a solved step adds to the score of an action with a typical advantage, while those are at their peak.
     "reach": Tuned((1.5, 0.2), 10, 1e18, 1e18),
     # The score network's learning rate, as a multiple of the critic's.
     "score_rate": Tuned((0.7, 0.1), (1.75, 0.6), None, 1e3),

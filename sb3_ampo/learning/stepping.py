@@ -14,6 +14,7 @@ from sb3_ampo.schedules import Divergence, StepSchedule
 # The divergence moved is noisy, so the correction follows it slowly and within limits.
 _CORRECTION_RATE = 0.25
 _MAX_CORRECTION = 4.0
+_MOST_RESTRAINT = 4.0  # so that one huge reward, or costs that have fallen for good, cannot stall the policy
 
 
 class Request(NamedTuple):
@@ -39,10 +40,17 @@ class StepControl(nn.Module):
     steps_learned: th.Tensor  # unlike `num_timesteps`, `learn` never resets it
     confidence: th.Tensor  # 1, but for the time after cloning in which the critic has yet to prove itself
     correction: th.Tensor
+    peak_advantage: th.Tensor  # the largest that a typical advantage has lately been, in rewards
 
     def __init__(self) -> None:
         super().__init__()
-        for name, start in {"iterations": 0, "steps_learned": 0, "confidence": 1, "correction": 1}.items():
+        for name, start in {
+            "iterations": 0,
+            "steps_learned": 0,
+            "confidence": 1,
+            "correction": 1,
+            "peak_advantage": 0,
+        }.items():
             self.register_buffer(name, th.tensor(start, dtype=th.float64))
 
     @property
@@ -85,6 +93,15 @@ class StepControl(nn.Module):
 
     def request(self, schedule: StepSchedule, progress_remaining: float) -> Request:
         return Request(self.trust * schedule(progress_remaining, self.n_iterations), isinstance(schedule, Divergence))
+
+    def restraint(self, advantage: float, kept: float) -> float:
+        """From 1/4 to 1: a typical advantage as a share of its peak, of which this update keeps the share ``kept``.
+
+        Once a task is solved its advantages shrink to the critic's noise, and normalising would make full steps of that.
+        """
+        if not 0 < advantage < math.inf:
+            return 1.0
+        return advantage / self.peak_advantage.mul_(kept).clamp_(advantage, _MOST_RESTRAINT * advantage).item()
 
     def choose(self, request: Request, old: Head, q_values: th.Tensor, spread: float, reach: float = 1.0) -> Step:
         """η_t.

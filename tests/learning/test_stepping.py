@@ -28,6 +28,27 @@ def test_the_correction_follows_the_divergence_that_was_really_moved(step, moved
     assert control.correction.item() == pytest.approx(expected)
 
 
+def test_steps_are_restrained_by_the_recent_peak_of_the_advantages():
+    control = StepControl()
+    sizes = [8, 4, 0, 2, 3, 1e9, 3, 3, 3, 3, 3]
+    shares = [control.restraint(size, kept=0.75) for size in sizes]
+    assert shares[:5] == pytest.approx([1, 4 / 6, 1, 2 / 4.5, 3 / 3.375])
+    assert shares[5:] == pytest.approx([1, 1 / 4, 1 / 3, 4 / 9, 16 / 27, 64 / 81])  # an outlier is soon forgotten
+
+
+@pytest.mark.parametrize("agent", [AMPO, MDPO])
+@pytest.mark.parametrize("normalize", [True, False])
+def test_a_capped_step_shrinks_with_the_advantages(agent, normalize, monkeypatch):
+    def change_of_gap(peak):
+        options = {"step_size": "divergence:1e6", "normalize_advantage": normalize, "baseline": True}
+        model = with_exact_critic(agent, bandit([1.0, 0.0]), monkeypatch, **options)
+        model.settings = model.settings | {"reach": 0.01}
+        model.steps.peak_advantage.fill_(peak)
+        return np.diff(np.log(model.learn(64).action_probabilities(np.zeros(1, int)).ravel())).item()
+
+    assert change_of_gap(1e3) == pytest.approx(change_of_gap(0) / 4, rel=0.02)
+
+
 def test_the_correction_makes_up_for_a_fit_that_falls_short(monkeypatch, tmp_path):
     """One step of SGD covers half of the way to the target, and so a quarter of the divergence."""
     options = {"learning_rate": 0.25, "step_size": "divergence:1e-5", "action_weighting": "uniform", "baseline": True}
@@ -40,7 +61,9 @@ def test_the_correction_makes_up_for_a_fit_that_falls_short(monkeypatch, tmp_pat
 
 @pytest.mark.parametrize(("delay", "cap"), [(0, 1.0), (3, 0.5), (15, 0.25)])
 def test_states_without_a_choice_tighten_the_cap_on_a_step(delay, cap, tmp_path):
-    model = build(AMPO, RecallCue(delay), step_size="divergence:1e6", gamma=0.0, replay_size=0, **plain(AMPO, reach=1))
+    model = build(
+        AMPO, RecallCue(delay), step_size="divergence:1e6", gamma=0.0, replay_size=0, **plain(AMPO, reach=1, half_life=1)
+    )
     assert logged(model, tmp_path, 64 * 4)["train/step_size"][-1] == pytest.approx(cap * model.policy.score_unit)
 
 
