@@ -305,7 +305,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         targets, decay = old.target(q, step_size, s)
         targets, weights = anchor(targets, batch), old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
         policy.score_net.rescale(old.network_scale(targets), policy.score_net.offset)
-        fitter = self._fitter(s.n_epochs * n_latest, options.score_learning_rate(s, n_latest, policy.is_table), s)
+        fitter = self._fitter(s.n_epochs * n_latest, options.score_learning_rate(s, n_latest, policy), s)
         inputs, score = (
             (batch.features, policy.scores_from) if policy.scores_read_critic_features else (batch.observations, policy.scores)
         )

@@ -22,6 +22,7 @@ MAX_REPLAY_RATIO = 65_536
 _SMALL_BATCH = 64
 _USUAL_GRADIENT_STEPS = 8
 _TABLE_RATE = 4  # a table can meet all of its targets at once, so its fit has no noise to average out
+_WIDE_HEAD = 128
 _WITH_MEMORY = 1.5
 _LEAST_RATIO = 2.0  # so that some replay is always drawn
 _FEW_INPUTS, _LARGE_OBSERVATION = 8, 512
@@ -122,11 +123,13 @@ def settings_in_force(model: Any) -> dict[str, float]:
     return tuned_values(is_continuous(model), given | (model.settings or {}), model.steps.n_learned)
 
 
-def score_learning_rate(s: Settings, n_latest: int, is_table: bool) -> float:
+def score_learning_rate(s: Settings, n_latest: int, policy: Any) -> float:
     """A fit with fewer gradient steps than the defaults give it takes longer ones, or it would stop short of its target."""
     n_gradient_steps = math.ceil(s.n_epochs * n_latest / s.batch_size)
     haste = max(min(_USUAL_GRADIENT_STEPS / n_gradient_steps, s.haste), 1)
-    return haste * (_TABLE_RATE if is_table else 1) * s.score_rate * s.learning_rate
+    # SOAP's first moves are not rotated yet, so they add up over the last layer's inputs.
+    crowding = max(policy.score_net.head.in_features / _WIDE_HEAD, 1) if policy.score_net.is_blank else 1
+    return haste * (_TABLE_RATE if policy.is_table else 1 / crowding) * s.score_rate * s.learning_rate
 
 
 def rows_to_replay(model: Any, n_latest: int) -> int:

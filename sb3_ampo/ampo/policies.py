@@ -21,18 +21,19 @@ from sb3_ampo.ampo.joint_critic import BinnedCritic, GaussianCritic
 from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.arrays import numpy_twin
 from sb3_ampo.common.architecture import Architecture
-from sb3_ampo.common.extractors import GridExtractor
+from sb3_ampo.common.extractors import GridExtractor, normalise_dense_layers
 from sb3_ampo.common.options import optional_arguments
 from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import ProjectionPolicy
 from sb3_ampo.learning.fitting import in_chunks
 from sb3_ampo.learning.heads import policy_at
 from sb3_ampo.learning.heads.gaussian import FIRST_DEVIATION
+from sb3_ampo.learning.memory import without_memory
 from sb3_ampo.learning.networks import ScaledMlp, absorb
 from sb3_ampo.mirror_maps import Entropy, MirrorMap, make_mirror_map
 from sb3_ampo.parsing import flag, refuse_unknown
 from sb3_ampo.spaces.components import Bins
-from sb3_ampo.spaces.encoders import Drift, TableEncoder, adapt_encoder, encoded_space, make_encoder
+from sb3_ampo.spaces.encoders import Drift, TableEncoder, adapt_encoder, centre_images, encoded_space, make_encoder
 from sb3_ampo.spaces.observations import count
 from sb3_ampo.spaces.structure import flat_space
 
@@ -47,8 +48,8 @@ class AMPOPolicy(ProjectionPolicy):
     """The arguments are those of SB3's ``ActorCriticPolicy``, and:
 
     :param critic: ``"dueling"``, or for Box actions ``"joint"``
-    :param layer_norm: whether the critic's hidden layers are layer-normalised, and a ``GridExtractor``'s last
-    :param normalize_observations: whether running statistics standardise vector observations and centre boolean grids.
+    :param layer_norm: whether the critic's hidden layers are layer-normalised, and the last layer of a stock CNN
+    :param normalize_observations: whether to standardise vector observations, and centre images and boolean grids.
         None does so unless the extractor is the user's own, which then gets the inputs that PPO would give it.
         For Dict observations it may be a dict, such as ``{"ids": False}``
     :param share_features_extractor: if true, the critic trains the extractor and the scores are fitted on its output
@@ -135,7 +136,11 @@ class AMPOPolicy(ProjectionPolicy):
             if flat and net_arch is None and usual.suits_a_table(space, self.architecture):
                 widths, encoders = {"pi": [], "vf": []}, {"": "table"}
             self.architecture = replace(
-                self.architecture, encoders=encoders, score_widths=widths["pi"], critic_widths=widths["vf"]
+                self.architecture,
+                encoders=encoders,
+                score_widths=widths["pi"],
+                critic_widths=widths["vf"],
+                normalised_cnn=stock and self.layer_norm,
             )
 
         choose(overridden := overrides(self, "make_features_extractor"))
@@ -152,6 +157,9 @@ class AMPOPolicy(ProjectionPolicy):
         self.encoder = make_encoder(self.observation_space, self.architecture.encoders)
         self.features_extractor = self.make_features_extractor()
         self.own_score_extractor = None if self.share_features_extractor else self.make_features_extractor()
+        if self.architecture.normalised_cnn:
+            for extractor in filter(None, (self.features_extractor, self.own_score_extractor)):
+                normalise_dense_layers(extractor)
         return int(self.features_extractor.features_dim)
 
     def _build_mlp_extractor(self) -> None:
@@ -277,6 +285,7 @@ class AMPOPolicy(ProjectionPolicy):
         """
         if self.score_net.is_blank and self.critic.is_blank:
             self._adapt(obs)
+            centre_images(self.encoder, without_memory(obs))
         elif self._passes_inputs_on(obs) and (drifts := self._adapt(obs)):
             drift = self._feature_drift(drifts)
             for weight, bias in self._input_layers(self.score_net, self.critic, *readers):

@@ -21,6 +21,7 @@ class Architecture:
     # The rest is for neural policies.
     extractor: str | None = None  # the name of a stock one; None for the user's
     extractor_kwargs: dict[str, Any] = field(default_factory=dict)  # beneath the user's
+    normalised_cnn: bool = False  # whether a NatureCNN's dense layer has a layer norm
     own_layers: bool = True  # whether a subclass's `_build_mlp_extractor` is called
     critic: str | None = None
     score_widths: list[int] = field(default_factory=list)

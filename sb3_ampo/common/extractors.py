@@ -1,4 +1,4 @@
-"""Convolutional features extractors for what SB3's NatureCNN refuses."""
+"""Convolutional features extractors: what SB3's NatureCNN lacks, and others for what it refuses."""
 
 import torch as th
 from gymnasium import spaces
@@ -23,6 +23,12 @@ def channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
 def is_large_image(shape: tuple[int, ...]) -> bool:
     """Whether NatureCNN's convolutions fit into it."""
     return len(shape) == 3 and min(channels_first(shape)[1:]) >= NATURE_CNN_MIN_SIDE
+
+
+def normalise_dense_layers(extractor: nn.Module) -> None:
+    """Give each NatureCNN in it a layer norm before the last ReLUs, which keeps them alive. It adds no weights."""
+    for cnn in [part for part in extractor.modules() if isinstance(part, NatureCNN)]:
+        cnn.linear.insert(1, nn.LayerNorm(cnn.features_dim, elementwise_affine=False))
 
 
 class ImageExtractor(NatureCNN):

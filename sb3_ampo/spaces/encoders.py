@@ -10,15 +10,16 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from sb3_ampo.arrays import Array, cast, namespace
-from sb3_ampo.common.extractors import channels_first, has_channels_last
+from sb3_ampo.common.extractors import channels_first, has_channels_last, is_large_image
 from sb3_ampo.features.scaling import RunningMoments, with_log_tails
-from sb3_ampo.spaces.observations import categories, keyed_spaces
+from sb3_ampo.spaces.observations import categories, keyed_spaces, spaced
 
 MAX_ONE_HOT = 1_000_000
 _KNEE = 10.0  # deviations
 _NO_KNEE = 1e18
 _OFTEN = 0.25
 _TABLE_GAIN = 25.0
+_IMAGE_GAIN = 4.0  # pixels that vary over their whole range then have a deviation of about 1
 # A square of bytes this small is more often a grid of codes than a picture.
 _MAX_CODED_SIDE, _MAX_CODED_CHANNELS, _N_CODES = 25, 12, 12
 _PAIR_REACH, _MIN_PAIRED_SIDE, _MAX_PAIRED_CHANNELS = 2, 8, 12
@@ -69,6 +70,28 @@ class FloatEncoder(nn.Module):
     def forward(self, observations: Array) -> Array:
         values = cast(observations, "float32").reshape(-1, *self.shape)
         return values if self.divisor == 1 else values / self.divisor
+
+
+class ImageEncoder(FloatEncoder):
+    """An image less its background, which is the mean image when learning begins. Until then it is a ``FloatEncoder``.
+
+    With the background in, a unit is on or off for all states alike. Most are pushed off for good before they find what moves.
+    """
+
+    background: th.Tensor
+    gain: th.Tensor
+
+    def __init__(self, shape: tuple[int, ...], divisor: float) -> None:
+        super().__init__(shape, divisor)
+        self.register_buffer("background", th.zeros(shape))
+        self.register_buffer("gain", th.ones(()))
+
+    def centre(self, observations: th.Tensor) -> None:
+        self.background.copy_(super().forward(observations[spaced(len(observations))]).mean(0))
+        self.gain.fill_(_IMAGE_GAIN)
+
+    def forward(self, observations: Array) -> Array:
+        return (super().forward(observations) - self.background) * self.gain
 
 
 class StandardisingEncoder(RunningMoments):
@@ -201,7 +224,9 @@ def choose_encoder(space: spaces.Space, normalize_images: bool, standardise: boo
         return "pairs" if flat and n_channels <= _MAX_PAIRED_CHANNELS and min(sides) >= _MIN_PAIRED_SIDE else "grid"
     if standardise and image and shape[0] <= _MAX_CODED_CHANNELS and shape[1] == shape[2] <= _MAX_CODED_SIDE:
         return "codes"
-    # Images and flags have a scale already.
+    if standardise and (image or is_large_image(shape)):
+        return "centred_image" if image else "centred_float"
+    # Grids of floats, and flags, have a scale already.
     if standardise and isinstance(space, spaces.Box) and len(shape) < 3 and space.dtype != bool:
         return "standard"
     return "image" if image else "float"
@@ -216,8 +241,9 @@ def make_encoder(space: spaces.Space, kinds: dict[str, str]) -> nn.Module:
 def _make_one(space: Any, kind: str) -> nn.Module:
     if kind in ("one_hot", "table"):
         return TableEncoder(space) if kind == "table" else OneHotEncoder(space)
-    if kind in ("image", "float"):
-        return FloatEncoder(space.shape, 255.0 if kind == "image" else 1.0)
+    if kind.endswith(("image", "float")):
+        encoder = ImageEncoder if kind.startswith("centred") else FloatEncoder
+        return encoder(space.shape, 255.0 if kind.endswith("image") else 1.0)
     adaptive = {"standard": StandardisingEncoder, "grid": GridEncoder, "codes": CodeEncoder, "pairs": PairEncoder}
     return adaptive[kind](space.shape or (1,))
 
@@ -238,6 +264,15 @@ def adapt_encoder(encoder: nn.Module, observations: Any) -> dict[str, Drift]:
         leaves = zip(encoder.names, encoder.encoders, strict=True)
         return {key: drift for key, leaf in leaves for drift in adapt_encoder(leaf, observations[key]).values()}
     return {"": encoder.adapt(observations)} if isinstance(encoder, StandardisingEncoder | GridEncoder) else {}
+
+
+def centre_images(encoder: nn.Module, observations: Any) -> None:
+    """A convolution cannot absorb the change, so this is only for networks that have learned nothing."""
+    if isinstance(encoder, DictEncoder):
+        for key, leaf in zip(encoder.names, encoder.encoders, strict=True):
+            centre_images(leaf, observations[key])
+    elif isinstance(encoder, ImageEncoder):
+        encoder.centre(observations)
 
 
 def total_variance(encoder: nn.Module) -> float:
