@@ -17,7 +17,7 @@ from benchmarks.measuring import publish, use_one_thread
 from benchmarks.scoring.runs import EVALUATION_SEED, run
 from benchmarks.scoring.tasks import find_task
 from benchmarks.scripts import data
-from benchmarks.scripts.ablation import switched_off
+from benchmarks.scripts.ablation import FOR_IMAGES, switched_off
 from sb3_ampo import AMPO
 from sb3_ampo.experiments.plan import Agent
 from sb3_ampo.experiments.report import markdown_table
@@ -39,6 +39,11 @@ def on_env(make_env: Callable[[], gym.Env], budget: int, seed: int, **options: A
 
 def on_id(env_id: str, budget: int, **arguments: Any) -> Trial:
     return partial(on_env, partial(gym.make, env_id, **arguments), budget)
+
+
+def seeing(env_id: str, budget: int, n_episodes: int, seed: int, **options: Any) -> data.Row:
+    model = AMPO("CnnPolicy", env := gym.make(env_id), seed=seed, **options).learn(budget)
+    return {"greedy": data.mean_return(env, data.greedy(model), n_episodes)}
 
 
 def normalized(env_id: str, budget: int, seed: int, **options: Any) -> data.Row:
@@ -190,6 +195,15 @@ NICHES = {
             f"{name}, {budget:,} steps, {means}": partial(remembering, f"{name}-v0", budget, means != "LSTM")
             for name, budget in (("BlindCartPole", 15_000), ("BlindAcrobot", 40_000), ("BlindLander", 50_000))
             for means in ("LSTM", "three frames")
+        },
+    ),
+    "pixels": Niche(
+        "CnnPolicy on images",
+        ["layer_norm=False", *FOR_IMAGES],
+        {
+            "Catch on black, 2,500 steps": partial(seeing, "PixelCatch-v0", 2_500, 100),
+            "Catch before a pattern, 10,000 steps": partial(seeing, "BusyCatch-v0", 10_000, 100),
+            "Pendulum before a pattern, 12,000 steps": partial(seeing, "PixelPendulum-v0", 12_000, 10),
         },
     ),
     "memory": Niche(
