@@ -73,6 +73,7 @@ class StepControl(nn.Module):
     def forget(self, share: float) -> None:
         """Count this share of the steps as never learned, so that the settings go back to those of a younger run."""
         self.steps_learned *= 1 - share
+        self.peak_advantage *= 1 - share  # the shock of a change raises it, just when long steps are needed
 
     def give_head_start(self, settings: dict[str, float], share: float = 1.0) -> None:
         """A policy that starts out skilled needs the settings of an older run, or their noise would undo its skill."""

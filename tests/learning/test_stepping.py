@@ -34,6 +34,8 @@ def test_steps_are_restrained_by_the_recent_peak_of_the_advantages():
     shares = [control.restraint(size, kept=0.75) for size in sizes]
     assert shares[:5] == pytest.approx([1, 4 / 6, 1, 2 / 4.5, 3 / 3.375])
     assert shares[5:] == pytest.approx([1, 1 / 4, 1 / 3, 4 / 9, 16 / 27, 64 / 81])  # an outlier is soon forgotten
+    control.forget(0.5)
+    assert control.restraint(1, kept=1) == pytest.approx(2 * 64 / 81 / 3)
 
 
 @pytest.mark.parametrize("agent", [AMPO, MDPO])
