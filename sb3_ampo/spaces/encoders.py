@@ -258,21 +258,24 @@ def encoded_space(space: spaces.Space, encoder: nn.Module) -> spaces.Space:
     return spaces.MultiDiscrete(space.nvec.ravel()) if isinstance(space, spaces.MultiDiscrete) else space
 
 
+def _leaves(encoder: nn.Module, observations: Any) -> list[tuple[str, nn.Module, Any]]:
+    """Each key, its encoder and its part of the batch."""
+    if isinstance(encoder, DictEncoder):
+        return [(key, leaf, observations[key]) for key, leaf in zip(encoder.names, encoder.encoders, strict=True)]
+    return [("", encoder, observations)]
+
+
 def adapt_encoder(encoder: nn.Module, observations: Any) -> dict[str, Drift]:
     """Add a batch to the running statistics, and say how each key's outputs moved, where the encoder keeps any."""
-    if isinstance(encoder, DictEncoder):
-        leaves = zip(encoder.names, encoder.encoders, strict=True)
-        return {key: drift for key, leaf in leaves for drift in adapt_encoder(leaf, observations[key]).values()}
-    return {"": encoder.adapt(observations)} if isinstance(encoder, StandardisingEncoder | GridEncoder) else {}
+    leaves = _leaves(encoder, observations)
+    return {key: leaf.adapt(batch) for key, leaf, batch in leaves if isinstance(leaf, StandardisingEncoder | GridEncoder)}
 
 
 def centre_images(encoder: nn.Module, observations: Any) -> None:
     """A convolution cannot absorb the change, so this is only for networks that have learned nothing."""
-    if isinstance(encoder, DictEncoder):
-        for key, leaf in zip(encoder.names, encoder.encoders, strict=True):
-            centre_images(leaf, observations[key])
-    elif isinstance(encoder, ImageEncoder):
-        encoder.centre(observations)
+    for _, leaf, batch in _leaves(encoder, observations):
+        if isinstance(leaf, ImageEncoder):
+            leaf.centre(batch)
 
 
 def total_variance(encoder: nn.Module) -> float:
