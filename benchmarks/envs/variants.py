@@ -1,5 +1,6 @@
 """Registered envs with other observations, actions, rewards or ends than their own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -17,6 +18,24 @@ def with_placeholders(env_id: str, bound: float) -> gym.Env:
     env = gym.Wrapper(gym.make(env_id))
     env.action_space = spaces.Box(-bound, bound, env.action_space.shape)
     return env
+
+
+def shown_as(env_id: str, convert: Callable[[np.ndarray], np.ndarray]) -> gym.Env:
+    """The same observations in another shape or unit: as bytes if ``convert`` gives those, and else as floats."""
+    env = gym.make(env_id)
+    example = convert(env.observation_space.sample())
+    dtype, bounds = (np.uint8, (0, 255)) if example.dtype == np.uint8 else (np.float32, (-np.inf, np.inf))
+    space = spaces.Box(*bounds, example.shape, dtype)
+    return gym.wrappers.TransformObservation(env, lambda observation: convert(observation).astype(dtype), space)
+
+
+def minigrid_view(name: str) -> gym.Env:
+    """A MiniGrid task's grid of codes, without its mission."""
+    return gym.wrappers.TransformObservation(
+        env := gym.make(f"minigrid:MiniGrid-{name}-v0"),
+        lambda observation: observation["image"],
+        env.observation_space["image"],
+    )
 
 
 class Rewired(gym.Wrapper):

@@ -31,9 +31,10 @@ OPTIONS = {
     'state_weighting="discounted"': "state_weighting=discounted",
     "layer_norm=False": "policy_kwargs={layer_norm: false}",
 }
-FOR_IMAGES = {
+FOR_EXTRACTORS = {
     "normalize_observations=False": "policy_kwargs={normalize_observations: false}",
     "Both": "policy_kwargs={layer_norm: false, normalize_observations: false}",
+    "ortho_init=False": "policy_kwargs={ortho_init: false}",
 }
 NO_PART_OF_A_GAUSSIAN = ("baseline=False", "stray_share")
 SETTINGS = [
@@ -60,8 +61,8 @@ ADAM = Agent(
 
 
 def switched_off(name: str) -> Agent:
-    """:param name: a key of ``OPTIONS`` or ``FOR_IMAGES``, or a setting"""
-    text = (OPTIONS | FOR_IMAGES).get(name) or f"settings={{{name}: {TUNED[name].off:.0f}}}"
+    """:param name: a key of ``OPTIONS`` or ``FOR_EXTRACTORS``, or a setting"""
+    text = (OPTIONS | FOR_EXTRACTORS).get(name) or f"settings={{{name}: {TUNED[name].off:.0f}}}"
     return replace(Agent.parse(f"ampo {text}", "defaults"), label=name)
 
 

@@ -7,17 +7,29 @@ from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from benchmarks.envs.variants import Cluttered, Gappy, JudgedAtTheEnd, Rewired, Terminating, rescaled, with_placeholders
+from benchmarks.envs.variants import (
+    Cluttered,
+    Gappy,
+    JudgedAtTheEnd,
+    Rewired,
+    Terminating,
+    minigrid_view,
+    rescaled,
+    shown_as,
+    with_placeholders,
+)
+from benchmarks.extractors import PlainExtractor
 from benchmarks.measuring import publish, use_one_thread
 from benchmarks.scoring.runs import EVALUATION_SEED, run
 from benchmarks.scoring.tasks import find_task
 from benchmarks.scripts import data
-from benchmarks.scripts.ablation import FOR_IMAGES, switched_off
+from benchmarks.scripts.ablation import switched_off
 from sb3_ampo import AMPO
 from sb3_ampo.experiments.plan import Agent
 from sb3_ampo.experiments.report import markdown_table
@@ -31,19 +43,39 @@ class Niche(NamedTuple):
     trials: dict[str, Trial]
 
 
-def on_env(make_env: Callable[[], gym.Env], budget: int, seed: int, **options: Any) -> data.Row:
+def on_env(
+    make_env: Callable[[], gym.Env], budget: int, seed: int, agent: Any = AMPO, n_episodes: int = 10, **options: Any
+) -> data.Row:
     """It is evaluated on the env that it trained on, as that stands at the end."""
-    model = AMPO("MlpPolicy", env := make_env(), seed=seed, **options).learn(budget)
-    return {"greedy": data.mean_return(env, data.greedy(model))}
+    model = agent(**{"policy": "MlpPolicy"} | options, env=(env := make_env()), seed=seed).learn(budget)
+    return {"greedy": data.mean_return(env, data.greedy(model), n_episodes)}
 
 
 def on_id(env_id: str, budget: int, **arguments: Any) -> Trial:
     return partial(on_env, partial(gym.make, env_id, **arguments), budget)
 
 
-def seeing(env_id: str, budget: int, n_episodes: int, seed: int, **options: Any) -> data.Row:
-    model = AMPO("CnnPolicy", env := gym.make(env_id), seed=seed, **options).learn(budget)
-    return {"greedy": data.mean_return(env, data.greedy(model), n_episodes)}
+def seeing(make_env: Callable[[], gym.Env], budget: int, n_episodes: int = 100) -> Trial:
+    return partial(on_env, make_env, budget, policy="CnnPolicy", n_episodes=n_episodes)
+
+
+def with_plain_extractor(trial: Trial, kind: str, seed: int, policy_kwargs: Any = ()) -> data.Row:
+    """AMPO, and PPO with the same extractor."""
+    given = dict(policy_kwargs, features_extractor_class=PlainExtractor, features_extractor_kwargs={"kind": kind})
+    return {agent.__name__: trial(seed, agent=agent, policy_kwargs=dict(given))["greedy"] for agent in (AMPO, PPO)}
+
+
+def in_a_block(env_id: str, budget: int) -> Trial:
+    """With three axes, and each entry in a unit of its own."""
+
+    def convert(observation: np.ndarray) -> np.ndarray:
+        return ((observation + 5) * np.resize([100, 1, 0.01], len(observation))).reshape(1, 1, -1)
+
+    return partial(on_env, partial(shown_as, env_id, convert), budget)
+
+
+def catch_as(convert: Callable[[np.ndarray], np.ndarray]) -> Trial:
+    return seeing(partial(shown_as, "BusyCatch-v0", convert), 10_000)
 
 
 def normalized(env_id: str, budget: int, seed: int, **options: Any) -> data.Row:
@@ -102,6 +134,8 @@ def rewired(env_id: str, before: int, after: int) -> Trial:
 
 
 SHORT_FITS = {"gamma": 0.4, "n_steps": 256, "n_epochs": 4}
+BUSY_CATCH = seeing(partial(gym.make, "BusyCatch-v0"), 10_000)
+PIXEL_PENDULUM = seeing(partial(gym.make, "PixelPendulum-v0"), 12_000, 10)
 NICHES = {
     "bounds": Niche(
         "Wide bounds",
@@ -199,11 +233,41 @@ NICHES = {
     ),
     "pixels": Niche(
         "CnnPolicy on images",
-        ["layer_norm=False", *FOR_IMAGES],
+        ["layer_norm=False", "normalize_observations=False", "Both"],
         {
-            "Catch on black, 2,500 steps": partial(seeing, "PixelCatch-v0", 2_500, 100),
-            "Catch before a pattern, 10,000 steps": partial(seeing, "BusyCatch-v0", 10_000, 100),
-            "Pendulum before a pattern, 12,000 steps": partial(seeing, "PixelPendulum-v0", 12_000, 10),
+            "Catch on black, 2,500 steps": seeing(partial(gym.make, "PixelCatch-v0"), 2_500),
+            "Catch before a pattern, 10,000 steps": BUSY_CATCH,
+            "Pendulum before a pattern, 12,000 steps": PIXEL_PENDULUM,
+        },
+    ),
+    "arrays": Niche(
+        "Observations of three axes, in any unit",
+        ["normalize_observations=False"],
+        {
+            "CartPole in a block, 10,000 steps": in_a_block("CartPole-v1", 10_000),
+            "Pendulum in a block, 10,000 steps": in_a_block("Pendulum-v1", 10_000),
+            "Acrobot in a block, 20,000 steps": in_a_block("Acrobot-v1", 20_000),
+            "Thermal in a block, 25,000 steps": in_a_block("Thermal-v0", 25_000),
+            "Catch before a pattern, as 12×12 floats": catch_as(lambda image: image[::3, ::3] / 255),
+            "Catch before a pattern, at 1/16 of the contrast": catch_as(lambda image: image // 16 + 100),
+        },
+    ),
+    "extractors": Niche(
+        "Greedy returns with an extractor of the user's own",
+        ["ortho_init=False"],
+        {
+            name: partial(with_plain_extractor, trial, kind)
+            for name, trial, kind in (
+                ("Catch before a pattern, 10,000 steps", BUSY_CATCH, "image"),
+                ("Pendulum before a pattern, 12,000 steps", PIXEL_PENDULUM, "image"),
+                (
+                    "MiniGrid's Empty-Random-6x6, 6,000 steps",
+                    seeing(partial(minigrid_view, "Empty-Random-6x6"), 6000, 30),
+                    "grid",
+                ),
+                ("MiniGrid's LavaGapS5, 12,000 steps", seeing(partial(minigrid_view, "LavaGapS5"), 12_000, 30), "grid"),
+                ("MountainCar, 30,000 steps", on_id("MountainCar-v0", 30_000), "vector"),
+            )
         },
     ),
     "memory": Niche(

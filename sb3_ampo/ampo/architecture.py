@@ -47,10 +47,12 @@ def choose_head(space: spaces.Space, n_bins: Bins, critic: str | None, net_arch:
     return replace(Architecture.for_actions(space, n_bins, head), critic=critic)
 
 
-def choose_encoders(space: spaces.Space, given: Any, stock: bool, flat: bool, normalize_images: bool) -> dict[str, str]:
+def choose_encoders(
+    space: spaces.Space, given: Any, stock: bool, flat: bool, recurrent: bool, normalize_images: bool
+) -> dict[str, str]:
     """:param given: ``normalize_observations``
     :param stock: whether the extractor is one that we would choose. The user's own gets the inputs that PPO would give it
-    :param flat: whether a perceptron alone reads the encoders' outputs
+    :param flat: whether it only flattens
     """
     leaves = keyed_spaces(space)
     if isinstance(given, dict):
@@ -58,7 +60,7 @@ def choose_encoders(space: spaces.Space, given: Any, stock: bool, flat: bool, no
         wanted = {key: flag(f"normalize_observations[{key!r}]", given.get(key, stock)) for key in leaves}
     else:
         wanted = dict.fromkeys(leaves, stock if given is None else flag("normalize_observations", given))
-    return {key: choose_encoder(leaf, normalize_images, wanted[key], flat) for key, leaf in leaves.items()}
+    return {key: choose_encoder(leaf, normalize_images, wanted[key], flat, recurrent) for key, leaf in leaves.items()}
 
 
 def suits_a_table(observation_space: spaces.Space, architecture: Architecture) -> bool:

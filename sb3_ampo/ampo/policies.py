@@ -17,6 +17,7 @@ from torch import nn
 from sb3_ampo.ampo import architecture as usual
 from sb3_ampo.ampo.architecture import CONVOLUTIONAL_EXTRACTORS, EXTRACTORS, FLAT_EXTRACTORS
 from sb3_ampo.ampo.critic import Critic, DuelingCritic
+from sb3_ampo.ampo.initialisation import calibrate, initialise
 from sb3_ampo.ampo.joint_critic import BinnedCritic, GaussianCritic
 from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.arrays import numpy_twin
@@ -25,7 +26,7 @@ from sb3_ampo.common.extractors import GridExtractor, normalise_dense_layers
 from sb3_ampo.common.options import optional_arguments
 from sb3_ampo.common.overrides import is_stock, overrides
 from sb3_ampo.common.policies import ProjectionPolicy
-from sb3_ampo.learning.fitting import in_chunks
+from sb3_ampo.learning.fitting import chunk_size, in_chunks
 from sb3_ampo.learning.heads import policy_at
 from sb3_ampo.learning.heads.gaussian import FIRST_DEVIATION
 from sb3_ampo.learning.memory import without_memory
@@ -34,10 +35,9 @@ from sb3_ampo.mirror_maps import Entropy, MirrorMap, make_mirror_map
 from sb3_ampo.parsing import flag, refuse_unknown
 from sb3_ampo.spaces.components import Bins
 from sb3_ampo.spaces.encoders import Drift, TableEncoder, adapt_encoder, centre_images, encoded_space, make_encoder
-from sb3_ampo.spaces.observations import count
+from sb3_ampo.spaces.observations import count, spaced, take
 from sb3_ampo.spaces.structure import flat_space
 
-_BIAS_SPREAD = 0.1
 _FLAT_MODULES = (*FLAT_EXTRACTORS, nn.Flatten, nn.ModuleDict)
 # A rotation would mix one state's noise into the others. With a short memory, any error of a rare state would get a full step.
 _TABLE_OPTIMIZER = {"max_side": 0, "betas": (0.5, 0.9999)}
@@ -127,13 +127,15 @@ class AMPOPolicy(ProjectionPolicy):
 
         def choose(own_extractor: bool) -> None:
             stock = extractor in EXTRACTORS.values() and not own_extractor
-            flat = stock and extractor in FLAT_EXTRACTORS and not self.recurrent
+            flat = stock and extractor in FLAT_EXTRACTORS
             dense = extractor in CONVOLUTIONAL_EXTRACTORS and not self.recurrent
             widths = (
                 usual.default_widths(space, self.architecture, dense) if net_arch is None else usual.read_net_arch(net_arch)
             )
-            encoders = usual.choose_encoders(space, self.normalize_observations, stock, flat, self.normalize_images)
-            if flat and net_arch is None and usual.suits_a_table(space, self.architecture):
+            encoders = usual.choose_encoders(
+                space, self.normalize_observations, stock, flat, self.recurrent, self.normalize_images
+            )
+            if flat and not self.recurrent and net_arch is None and usual.suits_a_table(space, self.architecture):
                 widths, encoders = {"pi": [], "vf": []}, {"": "table"}
             self.architecture = replace(
                 self.architecture,
@@ -157,10 +159,12 @@ class AMPOPolicy(ProjectionPolicy):
         self.encoder = make_encoder(self.observation_space, self.architecture.encoders)
         self.features_extractor = self.make_features_extractor()
         self.own_score_extractor = None if self.share_features_extractor else self.make_features_extractor()
-        if self.architecture.normalised_cnn:
-            for extractor in filter(None, (self.features_extractor, self.own_score_extractor)):
-                normalise_dense_layers(extractor)
+        for extractor in self._extractors() if self.architecture.normalised_cnn else ():
+            normalise_dense_layers(extractor)
         return int(self.features_extractor.features_dim)
+
+    def _extractors(self) -> list[nn.Module]:
+        return [extractor for extractor in (self.features_extractor, self.own_score_extractor) if extractor is not None]
 
     def _build_mlp_extractor(self) -> None:
         """As on PPO's policy, a subclass may set ``mlp_extractor`` here. Each network then reads its own side's output."""
@@ -184,8 +188,7 @@ class AMPOPolicy(ProjectionPolicy):
         self.critic: Critic = kind(n_vf, layout, self.net_arch["vf"], self.activation_fn, self.layer_norm)
         self.register_buffer("value_moments", th.zeros(2, dtype=th.float64))
         if self.ortho_init:
-            before = (self.features_extractor, self.own_score_extractor, self.mlp_extractor)
-            for module in filter(None, (*before, self.score_net.hidden, self.critic.hidden)):
+            for module in filter(None, (*self._extractors(), self.mlp_extractor, self.score_net.hidden, self.critic.hidden)):
                 module.apply(initialise)
         self.optimizer = self.make_optimizer(self, lr_schedule(1))
 
@@ -215,8 +218,7 @@ class AMPOPolicy(ProjectionPolicy):
     @property
     def features_are_fixed(self) -> bool:
         """Whether features are a plain function of the observation, which one pass can compute for a whole fit."""
-        extractors = filter(None, (self.features_extractor, self.own_score_extractor))
-        flat = all(type(extractor) in FLAT_EXTRACTORS and not list(extractor.parameters()) for extractor in extractors)
+        flat = all(type(extractor) in FLAT_EXTRACTORS and not list(extractor.parameters()) for extractor in self._extractors())
         return flat and not overrides(self, *_FEATURE_METHODS)
 
     @property
@@ -285,11 +287,17 @@ class AMPOPolicy(ProjectionPolicy):
         """
         if self.score_net.is_blank and self.critic.is_blank:
             self._adapt(obs)
-            centre_images(self.encoder, without_memory(obs))
+            self._suit_extractors(without_memory(obs))
         elif self._passes_inputs_on(obs) and (drifts := self._adapt(obs)):
             drift = self._feature_drift(drifts)
             for weight, bias in self._input_layers(self.score_net, self.critic, *readers):
                 absorb(weight, bias, drift)
+
+    def _suit_extractors(self, obs: Any) -> None:
+        centre_images(self.encoder, obs)
+        if self.ortho_init:
+            sample = take(obs, spaced(count(obs), chunk_size(obs)))
+            calibrate(self._extractors(), lambda: (self.critic_features(sample), self.score_features(sample)))
 
     def _adapt(self, obs: Any) -> dict[str, Drift]:
         return adapt_encoder(self.encoder, obs)
@@ -369,11 +377,3 @@ class MultiInputPolicy(AMPOPolicy):
 
 
 MlpPolicy = AMPOPolicy
-
-
-def initialise(module: nn.Module) -> None:
-    """SB3's orthogonal weights, but random biases: with zero ones, every ReLU is dead on an all-zero observation."""
-    if isinstance(module, nn.Linear | nn.Conv2d):
-        nn.init.orthogonal_(module.weight, math.sqrt(2))
-        if module.bias is not None:
-            nn.init.normal_(module.bias, std=_BIAS_SPREAD)

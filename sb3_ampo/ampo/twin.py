@@ -11,7 +11,8 @@ from torch import nn
 
 from sb3_ampo.ampo.critic_fit import prepare, regress
 from sb3_ampo.ampo.evaluation import Batch
-from sb3_ampo.ampo.policies import AMPOPolicy, initialise
+from sb3_ampo.ampo.initialisation import initialise
+from sb3_ampo.ampo.policies import AMPOPolicy
 from sb3_ampo.learning.fitting import Fitter
 from sb3_ampo.learning.settings import Settings
 

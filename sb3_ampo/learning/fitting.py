@@ -17,10 +17,14 @@ from sb3_ampo.spaces.observations import count, n_entries, take
 _CHUNK_ROWS, _CHUNK_ENTRIES = 1024, 2**22
 
 
+def chunk_size(batch: Any) -> int:
+    return min(_CHUNK_ROWS, -(-_CHUNK_ENTRIES // n_entries(batch)))
+
+
 @th.no_grad()
 def in_chunks(function: Callable[..., th.Tensor], *columns: Any) -> th.Tensor:
     """``function`` over all rows, a chunk at a time, so that activations stay small."""
-    size = min(_CHUNK_ROWS, -(-_CHUNK_ENTRIES // n_entries(columns[0])))
+    size = chunk_size(columns[0])
     chunks = [slice(start, start + size) for start in range(0, count(columns[0]), size)]
     return th.cat([function(*(take(column, rows) for column in columns)) for rows in chunks])
 

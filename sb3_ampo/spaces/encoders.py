@@ -19,7 +19,7 @@ _KNEE = 10.0  # deviations
 _NO_KNEE = 1e18
 _OFTEN = 0.25
 _TABLE_GAIN = 25.0
-_IMAGE_GAIN = 4.0  # pixels that vary over their whole range then have a deviation of about 1
+_IMAGE_REACH = 4.0  # pixels that vary over their whole range then have a deviation of about 1 to 2
 # A square of bytes this small is more often a grid of codes than a picture.
 _MAX_CODED_SIDE, _MAX_CODED_CHANNELS, _N_CODES = 25, 12, 12
 _PAIR_REACH, _MIN_PAIRED_SIDE, _MAX_PAIRED_CHANNELS = 2, 8, 12
@@ -73,7 +73,7 @@ class FloatEncoder(nn.Module):
 
 
 class ImageEncoder(FloatEncoder):
-    """An image less its background, which is the mean image when learning begins. Until then it is a ``FloatEncoder``.
+    """An image less its background, in units of what moves. Both are measured when learning begins.
 
     With the background in, a unit is on or off for all states alike. Most are pushed off for good before they find what moves.
     """
@@ -84,11 +84,16 @@ class ImageEncoder(FloatEncoder):
     def __init__(self, shape: tuple[int, ...], divisor: float) -> None:
         super().__init__(shape, divisor)
         self.register_buffer("background", th.zeros(shape))
-        self.register_buffer("gain", th.ones(()))
+        self.register_buffer("gain", th.ones((1, 1, shape[2]) if has_channels_last(shape) else (shape[0], 1, 1)))
 
     def centre(self, observations: th.Tensor) -> None:
-        self.background.copy_(super().forward(observations[spaced(len(observations))]).mean(0))
-        self.gain.fill_(_IMAGE_GAIN)
+        """The channels share a unit, but for those whose values are all smaller than it, as colours are beside depths."""
+        images = super().forward(observations[spaced(len(observations))])
+        self.background.copy_(images.mean(0))
+        sizes = images.abs().amax(0).amax((0, 1) if has_channels_last(self.shape) else (1, 2), keepdim=True)
+        moves = (images != images[0]).any()
+        unit = ((images - self.background) if moves else images).abs().max().item() or 1.0
+        self.gain.copy_(_IMAGE_REACH / sizes.clamp(max=unit).where(sizes > 0, unit))
 
     def forward(self, observations: Array) -> Array:
         return (super().forward(observations) - self.background) * self.gain
@@ -210,26 +215,33 @@ class DictEncoder(nn.Module):
         return {name: getattr(self.encoders, str(index))(observations[name]) for index, name in enumerate(self.names)}
 
 
-def choose_encoder(space: spaces.Space, normalize_images: bool, standardise: bool, flat: bool) -> str:
+def choose_encoder(space: spaces.Space, normalize_images: bool, standardise: bool, flat: bool, recurrent: bool) -> str:
     """The kind of encoder for a plain space.
 
     :param standardise: whether to do more than PPO's preprocessing does
-    :param flat: whether a perceptron alone reads the output, which may then have any shape
+    :param flat: whether the extractor only flattens the output, which may then have any shape
     """
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return "one_hot"
     shape, image = space.shape or (), normalize_images and is_image_space(space)
-    if standardise and len(shape) == 3 and space.dtype == bool:
+    if standardise and len(shape) == 3 and _is_boolean(space):
         n_channels, *sides = channels_first(shape)
-        return "pairs" if flat and n_channels <= _MAX_PAIRED_CHANNELS and min(sides) >= _MIN_PAIRED_SIDE else "grid"
+        paired = flat and not recurrent and n_channels <= _MAX_PAIRED_CHANNELS and min(sides) >= _MIN_PAIRED_SIDE
+        return "pairs" if paired else "grid"
     if standardise and image and shape[0] <= _MAX_CODED_CHANNELS and shape[1] == shape[2] <= _MAX_CODED_SIDE:
         return "codes"
-    if standardise and (image or is_large_image(shape)):
+    # A convolution needs all places in one unit, and so would the faint noise in a picture's still parts.
+    if standardise and len(shape) == 3 and (image or is_large_image(shape) or not flat):
         return "centred_image" if image else "centred_float"
-    # Grids of floats, and flags, have a scale already.
-    if standardise and isinstance(space, spaces.Box) and len(shape) < 3 and space.dtype != bool:
+    if standardise and isinstance(space, spaces.Box) and space.dtype != bool:
         return "standard"
     return "image" if image else "float"
+
+
+def _is_boolean(space: Any) -> bool:
+    if isinstance(space, spaces.MultiBinary):
+        return True
+    return space.dtype.kind != "f" and space.low.min() >= 0 and space.high.max() <= 1
 
 
 def make_encoder(space: spaces.Space, kinds: dict[str, str]) -> nn.Module:

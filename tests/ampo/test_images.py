@@ -52,7 +52,37 @@ def test_the_networks_see_the_same_whatever_the_background(policy, space):
     envs = [spotted(space, seed) for seed in (0, 1)]
     first, second = (encoded(build(AMPO, env, policy=policy).learn(64), env) for env in envs)
     th.testing.assert_close(first, second, atol=1e-4, rtol=0)
-    assert (first[0] - first[1]).max().item() == pytest.approx(4 * 50 / 255, rel=1e-3)
+    assert first.abs().max().item() == pytest.approx(4)
+
+
+@pytest.mark.parametrize("side", [8, 36])
+@pytest.mark.parametrize(("unit", "offset"), [(255, 0), (0.01, 0), (10, -100)])
+def test_a_cnn_sees_the_same_in_any_unit(side, unit, offset):
+    images = th.rand(32, 2, side, side, generator=th.Generator().manual_seed(0))
+    seen = []
+    for batch in (images, unit * images + offset):
+        policy = build(AMPO, Cue(spaces.Box(-np.inf, np.inf, images.shape[1:])), policy="CnnPolicy").policy
+        policy.update_statistics(batch)
+        seen.append(policy.encoder(batch))
+    th.testing.assert_close(*seen, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("axis", [1, 3])
+def test_channels_share_a_unit_unless_one_is_smaller_than_it(axis):
+    """The channels are a depth, the same depth with faint noise, a colour, and one that is still dark."""
+    signs = th.tensor([-1.0, 1.0]).reshape(2, 1, 1).expand(2, 8, 8)
+    images = th.stack([50 + 20 * signs, 50 + 0.1 * signs, 0.5 + 0.5 * signs, 0 * signs], axis)
+    policy = build(AMPO, Cue(spaces.Box(0, 100, images.shape[1:])), policy="CnnPolicy").policy
+    policy.update_statistics(images)
+    slopes = policy.encoder(images + 1) - policy.encoder(images)
+    th.testing.assert_close(slopes.movedim(axis, -1)[0, 0, 0], 4 / th.tensor([20, 20, 1, 20]))
+
+
+@pytest.mark.parametrize(("level", "gain"), [(0.0, 4), (0.3, 4 / 0.3)])
+def test_a_picture_that_stands_still_at_first_is_not_blown_up(level, gain):
+    policy = build(AMPO, Cue(FLOATS), policy="CnnPolicy").policy
+    policy.update_statistics(images := th.full((37, 1, 36, 36), level))
+    assert policy.encoder(images + 1).mean().item() == pytest.approx(gain)
 
 
 @pytest.mark.parametrize(("policy", "space"), KINDS)

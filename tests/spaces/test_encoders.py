@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -80,6 +81,30 @@ def test_which_grids_get_the_flags(shape, options, paired):
     env = Cue(spaces.Box(0, 1, shape, bool))
     encoded = build(AMPO, env, **options).policy.encoder(th.as_tensor(np.array(env.cues)))
     assert encoded.shape[1:] == ((np.prod(shape) + 13 * shape[2] ** 2,) if paired else shape)
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.Box(0, 1, (8, 8, 2), np.uint8), spaces.Box(0, 1, (8, 8, 2), int), spaces.MultiBinary((8, 8, 2))]
+)
+def test_integers_from_0_to_1_are_read_as_a_boolean_grid(space):
+    grids, seen = th.rand(64, 8, 8, 2, generator=th.Generator().manual_seed(0)) < th.tensor([0.02, 0.6]), []
+    for each in (space, spaces.Box(0, 1, space.shape, bool)):
+        policy, batch = build(AMPO, Cue(each)).policy, th.as_tensor(grids.numpy().astype(each.dtype))
+        for _ in range(2):
+            policy.update_statistics(batch)
+        seen.append(policy.encoder(batch))
+    th.testing.assert_close(*seen)
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
+@pytest.mark.parametrize("shape", [(2, 2), (1, 2, 2), (2, 1, 1, 2)])
+def test_the_axes_of_an_observation_make_no_difference_to_a_perceptron(policy, shape):
+    weights = []
+    for each in ((4,), shape):
+        env = gym.wrappers.ReshapeObservation(gym.make("CartPole-v1"), each)
+        weights.append(build(AMPO, env, policy=policy).learn(192).policy.score_net.head.weight)
+    assert weights[0].any()
+    th.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("normalize", [True, False])
