@@ -4,14 +4,14 @@ import gymnasium as gym
 
 from benchmarks.envs.control import Dmc, partly_observed
 from benchmarks.envs.costs import Misses, Pits, Queues, Stock
-from benchmarks.envs.pixels import BusyCatch, PixelCatch
+from benchmarks.envs.pixels import BoardCatch, BusyCatch, PixelCatch
 from benchmarks.envs.puzzles import DeepSea, Knapsack, MaskedTaxi, RecallCue
 from benchmarks.envs.work import Inventory, Joints, Portfolio, Reach, Thermal
 
 gym.register("MaskedTaxi-v0", MaskedTaxi, max_episode_steps=200, reward_threshold=0)
 gym.register("PixelCatch-v0", PixelCatch, reward_threshold=0.9)
 gym.register("RecallCue-v0", RecallCue, reward_threshold=0.95)
-for _env in (BusyCatch, DeepSea, Dmc, Inventory, Joints, Knapsack, Portfolio, Reach, Thermal):
+for _env in (BoardCatch, BusyCatch, DeepSea, Dmc, Inventory, Joints, Knapsack, Portfolio, Reach, Thermal):
     gym.register(f"{_env.__name__}-v0", _env)
 gym.register("PixelPendulum-v0", "benchmarks.envs.pixels:PixelPendulum")
 gym.register("Misses-v0", Misses, max_episode_steps=140)

@@ -34,14 +34,29 @@ class PixelCatch(gym.Env):
         return cells.repeat(self.CELL_PIXELS, 0).repeat(self.CELL_PIXELS, 1)
 
 
-class BusyCatch(PixelCatch):
-    """With a ball and a black paddle of half the size, before a patterned background. Chance scores −5/6."""
+class FineCatch(PixelCatch):
+    """With a ball and a paddle of half the size. Chance scores −5/6."""
 
     CELLS, CELL_PIXELS = 12, 3
+
+
+class BusyCatch(FineCatch):
+    """With a black paddle, before a patterned background."""
 
     def _image(self) -> np.ndarray:
         image = super()._image()
         return np.where(image == 0, _BACKGROUND, image * (image == 255))
+
+
+class BoardCatch(gym.ObservationWrapper):
+    """``FineCatch`` as a board, whose cells are empty, the paddle or the ball."""
+
+    def __init__(self) -> None:
+        super().__init__(FineCatch())
+        self.observation_space = spaces.MultiDiscrete([3] * FineCatch.CELLS**2)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return observation[:: FineCatch.CELL_PIXELS, :: FineCatch.CELL_PIXELS].ravel().astype(int) // 127
 
 
 class PixelPendulum(gym.ObservationWrapper):

@@ -241,7 +241,7 @@ NICHES = {
         },
     ),
     "arrays": Niche(
-        "Observations of three axes, in any unit",
+        "Boards, and observations of three axes in any unit",
         ["normalize_observations=False"],
         {
             "CartPole in a block, 10,000 steps": in_a_block("CartPole-v1", 10_000),
@@ -250,6 +250,7 @@ NICHES = {
             "Thermal in a block, 25,000 steps": in_a_block("Thermal-v0", 25_000),
             "Catch before a pattern, as 12×12 floats": catch_as(lambda image: image[::3, ::3] / 255),
             "Catch before a pattern, at 1/16 of the contrast": catch_as(lambda image: image // 16 + 100),
+            "Catch on a MultiDiscrete board": partial(on_id("BoardCatch-v0", 10_000), n_episodes=100),
         },
     ),
     "extractors": Niche(

@@ -152,6 +152,9 @@ class GridEncoder(RunningMoments):
     def cells(self, observations: Array) -> Array:
         return observations
 
+    def _without_outliers(self, batch: th.Tensor) -> th.Tensor:
+        return batch
+
     def adapt(self, observations: th.Tensor) -> Drift:
         before = self.common_mean.clone()
         self.update(self.cells(observations))
@@ -160,6 +163,18 @@ class GridEncoder(RunningMoments):
 
     def forward(self, observations: Array) -> Array:
         return cast(self.cells(observations), "float32").reshape(-1, *self.shape) - self.common_mean
+
+
+class CategoryEncoder(GridEncoder):
+    """One-hot inputs, centred like a grid's cells: on a board, most entries have the same value in most states."""
+
+    def __init__(self, space: spaces.MultiDiscrete) -> None:
+        one_hot = OneHotEncoder(space)
+        super().__init__(tuple(one_hot.levels.shape))
+        self.one_hot = one_hot
+
+    def cells(self, observations: Array) -> Array:
+        return self.one_hot.forward(observations)
 
 
 class CodeEncoder(GridEncoder):
@@ -175,9 +190,6 @@ class CodeEncoder(GridEncoder):
     def cells(self, observations: Array) -> Array:
         values = cast(observations, "float32").reshape(-1, self.n_channels, 1, *self.shape[1:])
         return namespace(values).concatenate([cast(values == self.codes, "float32"), values / 255], axis=2)
-
-    def _without_outliers(self, batch: th.Tensor) -> th.Tensor:
-        return batch
 
 
 class PairEncoder(GridEncoder):
@@ -222,20 +234,24 @@ def choose_encoder(space: spaces.Space, normalize_images: bool, standardise: boo
     :param flat: whether the extractor only flattens the output, which may then have any shape
     """
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return "one_hot"
+        return "categories" if standardise and isinstance(space, spaces.MultiDiscrete) else "one_hot"
     shape, image = space.shape or (), normalize_images and is_image_space(space)
-    if standardise and len(shape) == 3 and _is_boolean(space):
-        n_channels, *sides = channels_first(shape)
-        paired = flat and not recurrent and n_channels <= _MAX_PAIRED_CHANNELS and min(sides) >= _MIN_PAIRED_SIDE
-        return "pairs" if paired else "grid"
-    if standardise and image and shape[0] <= _MAX_CODED_CHANNELS and shape[1] == shape[2] <= _MAX_CODED_SIDE:
-        return "codes"
-    # A convolution needs all places in one unit, and so would the faint noise in a picture's still parts.
-    if standardise and len(shape) == 3 and (image or is_large_image(shape) or not flat):
-        return "centred_image" if image else "centred_float"
-    if standardise and isinstance(space, spaces.Box) and space.dtype != bool:
-        return "standard"
-    return "image" if image else "float"
+    if not standardise:
+        return "image" if image else "float"
+    if _is_boolean(space):
+        return "pairs" if flat and not recurrent and _suits_pairs(shape) else "grid"
+    if image:
+        coded = shape[0] <= _MAX_CODED_CHANNELS and shape[1] == shape[2] <= _MAX_CODED_SIDE
+        return "codes" if coded else "centred_image"
+    # A convolution needs one unit for all places. So does a picture, or the faint noise in its still parts would be blown up.
+    return "centred_float" if is_large_image(shape) or (len(shape) == 3 and not flat) else "standard"
+
+
+def _suits_pairs(shape: tuple[int, ...]) -> bool:
+    if len(shape) != 3:
+        return False
+    n_channels, *sides = channels_first(shape)
+    return n_channels <= _MAX_PAIRED_CHANNELS and min(sides) >= _MIN_PAIRED_SIDE
 
 
 def _is_boolean(space: Any) -> bool:
@@ -251,8 +267,8 @@ def make_encoder(space: spaces.Space, kinds: dict[str, str]) -> nn.Module:
 
 
 def _make_one(space: Any, kind: str) -> nn.Module:
-    if kind in ("one_hot", "table"):
-        return TableEncoder(space) if kind == "table" else OneHotEncoder(space)
+    if categorical := {"one_hot": OneHotEncoder, "table": TableEncoder, "categories": CategoryEncoder}.get(kind):
+        return categorical(space)
     if kind.endswith(("image", "float")):
         encoder = ImageEncoder if kind.startswith("centred") else FloatEncoder
         return encoder(space.shape, 255.0 if kind.endswith("image") else 1.0)

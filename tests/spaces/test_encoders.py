@@ -107,12 +107,29 @@ def test_the_axes_of_an_observation_make_no_difference_to_a_perceptron(policy, s
     th.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("space", [spaces.Box(0, 1, (1, 1, 3), bool), spaces.Box(0, 1, (3,), np.int8), spaces.MultiBinary(3)])
 @pytest.mark.parametrize("normalize", [True, False])
-def test_only_the_often_lit_cells_of_a_boolean_grid_are_centred(normalize):
-    policy = build(AMPO, Cue(spaces.Box(0, 1, (1, 1, 3), bool)), policy_kwargs={"normalize_observations": normalize}).policy
-    seen = (th.arange(10)[:, None] < th.tensor([2, 4, 8])).reshape(10, 1, 1, 3)
-    policy.update_statistics(seen)
+def test_only_the_often_lit_flags_are_centred(space, normalize):
+    policy = build(AMPO, Cue(space), policy_kwargs={"normalize_observations": normalize}).policy
+    seen = (th.arange(10)[:, None] < th.tensor([2, 4, 8])).reshape(10, *space.shape)
+    policy.update_statistics(th.as_tensor(seen.numpy().astype(space.dtype)))
     th.testing.assert_close(policy.encoder(seen), seen.float() - th.tensor([0, 0.3, 0.8]) * normalize)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_so_are_the_common_values_of_a_multidiscrete(normalize):
+    policy = build(
+        AMPO, Cue(spaces.MultiDiscrete([2, 3], start=[5, -1])), policy_kwargs={"normalize_observations": normalize}
+    ).policy
+    policy.update_statistics(seen := th.tensor([[5, -1]] * 4 + [[5, 0]] * 4 + [[6, 1]] * 2))
+    expected = th.tensor([0, 1, 0, 0, 1]) - th.tensor([0.8, 0, 0.3, 0.3, 0]) * normalize
+    th.testing.assert_close(policy.encoder(seen)[-1], expected)
+    np.testing.assert_allclose(numpy_twin(policy.encoder).forward(seen.numpy())[-1], expected, atol=1e-6)
+
+
+def test_a_ball_is_caught_on_a_board_that_is_mostly_empty():
+    model = AMPO("MlpPolicy", gym.make("benchmarks.envs:BoardCatch-v0"), seed=0, device="cpu").learn(10_000)
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > -0.2
 
 
 @pytest.mark.parametrize("policy", ["CnnPolicy", "MlpPolicy"])
