@@ -94,7 +94,8 @@ def upgrade_replay(content: dict[str, Any], source: object) -> dict[str, Any]:
         for observations in (steps["observations"], steps["final_observations"]):
             if isinstance(observations, dict):
                 observations.pop(".position", None)
-    return {"spaces": content["spaces"], "steps": steps, "horizon": math.inf}
+    ring = {"steps": steps, "horizon": math.inf, "infos": ()}
+    return ring | {"spaces": content["spaces"], "logs": {"steps": None}, "episodes": np.zeros(0, np.int64), "units": {}}
 
 
 def _old_architecture(policy_class: Any, arguments: dict[str, Any], version: int) -> dict[str, Any]:

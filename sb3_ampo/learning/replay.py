@@ -201,7 +201,7 @@ class Ring:
         ring = cls()
         if content["steps"] is not None:
             steps = Transitions(**content["steps"]).map(lambda column: th.as_tensor(column, device=device))
-            ring.add(steps, len(steps), content.get("infos", ()))
+            ring.add(steps, len(steps), content["infos"])
             ring.horizon = min(content["horizon"], ring.horizon)
         return ring
 
@@ -246,9 +246,8 @@ class Replay(Ring):
     @classmethod
     def from_arrays(cls, content: dict[str, Any], device: th.device) -> "Replay":
         replay = super().from_arrays(content, device)
-        if "logs" in content:
-            replay.logs, replay.episodes = Ring.from_arrays(content["logs"], device), content["episodes"]
-        replay.units = content.get("units", {})
+        replay.logs = Ring.from_arrays(content["logs"], device)
+        replay.episodes, replay.units = content["episodes"], content["units"]
         return replay
 
 
