@@ -59,6 +59,19 @@ class BoardCatch(gym.ObservationWrapper):
         return observation[:: FineCatch.CELL_PIXELS, :: FineCatch.CELL_PIXELS].ravel().astype(int) // 127
 
 
+class BesideAScreen(gym.ObservationWrapper):
+    """Its own observation, and an image of a game of Catch that has no bearing on it."""
+
+    def __init__(self, env_id: str) -> None:
+        super().__init__(gym.make(env_id))
+        self.game = gym.wrappers.Autoreset(BusyCatch())
+        self.game.reset(seed=0)
+        self.observation_space = spaces.Dict(image=self.game.observation_space, state=self.env.observation_space)
+
+    def observation(self, observation: np.ndarray) -> dict[str, np.ndarray]:
+        return {"image": self.game.step(1)[0], "state": observation}
+
+
 class PixelPendulum(gym.ObservationWrapper):
     """Its tip is a spot before a patterned background. A second channel shows where it was a step ago."""
 

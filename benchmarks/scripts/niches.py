@@ -13,6 +13,7 @@ from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
+from benchmarks.envs.pixels import BesideAScreen
 from benchmarks.envs.variants import (
     Cluttered,
     Gappy,
@@ -232,12 +233,15 @@ NICHES = {
         },
     ),
     "pixels": Niche(
-        "CnnPolicy on images",
+        "The stock CNN",
         ["layer_norm=False", "normalize_observations=False", "Both"],
         {
             "Catch on black, 2,500 steps": seeing(partial(gym.make, "PixelCatch-v0"), 2_500),
             "Catch before a pattern, 10,000 steps": BUSY_CATCH,
             "Pendulum before a pattern, 12,000 steps": PIXEL_PENDULUM,
+            "Pendulum's state beside a screen, 10,000 steps": partial(
+                on_env, partial(BesideAScreen, "Pendulum-v1"), 10_000, policy="MultiInputPolicy"
+            ),
         },
     ),
     "arrays": Niche(

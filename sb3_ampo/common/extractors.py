@@ -9,6 +9,7 @@ from sb3_ampo.parsing import flag, integer
 
 NATURE_CNN_MIN_SIDE = 36
 _KERNEL = 3
+_LENGTH_IN_A_DICT = 3.0  # of a CNN's features before their ReLUs
 _MAX_WEIGHTS = 100_000_000
 
 
@@ -26,9 +27,23 @@ def is_large_image(shape: tuple[int, ...]) -> bool:
 
 
 def normalise_dense_layers(extractor: nn.Module) -> None:
-    """Give each NatureCNN in it a layer norm before the last ReLUs, which keeps them alive. It adds no weights."""
+    """Give each NatureCNN in it a layer norm before the last ReLUs, which keeps them alive. It adds no weights.
+
+    Among a Dict's parts, its hundreds of features are also scaled down, or they would drown a state's few numbers.
+    """
     for cnn in [part for part in extractor.modules() if isinstance(part, NatureCNN)]:
         cnn.linear.insert(1, nn.LayerNorm(cnn.features_dim, elementwise_affine=False))
+        if cnn is not extractor:
+            cnn.linear.append(_Factor(_LENGTH_IN_A_DICT / cnn.features_dim**0.5))
+
+
+class _Factor(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, features: th.Tensor) -> th.Tensor:
+        return self.factor * features
 
 
 class ImageExtractor(NatureCNN):

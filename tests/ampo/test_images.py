@@ -120,6 +120,15 @@ def test_a_stock_cnn_survives_a_push_that_would_kill_every_feature(policy, space
     assert {bool(cnn(th.as_tensor(env.images) / 255).any()) for cnn in cnns} == {survives}
 
 
+@pytest.mark.parametrize("n_features", [64, 512])
+def test_an_image_does_not_drown_the_numbers_beside_it(n_features):
+    space, options = spaces.Dict(image=BYTES, state=spaces.Box(0, 1, (4,))), {"cnn_output_dim": n_features}
+    policy = build(AMPO, Cue(space), policy_kwargs={"features_extractor_kwargs": options}).policy
+    policy.update_statistics(batch := {"image": th.randint(256, (64, *BYTES.shape)).byte(), "state": th.rand(64, 4)})
+    image, state = (part.square().sum().item() for part in policy.critic_features(batch).split([n_features, 4], 1))
+    assert 0.5 < image / state < 2
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_first_update_does_not_leap_over_a_cnns_many_features(seed):
     model = build_incurious(AMPO, spotted(), policy="CnnPolicy", seed=seed).learn(64)
