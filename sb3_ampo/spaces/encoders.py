@@ -19,7 +19,7 @@ _KNEE = 10.0  # deviations
 _NO_KNEE = 1e18
 _OFTEN = 0.25
 _TABLE_GAIN = 25.0
-_IMAGE_REACH = 4.0  # pixels that vary over their whole range then have a deviation of about 1 to 2
+_IMAGE_REACH = 4.0  # the furthest that a pixel lies from the background, when learning begins
 # A square of bytes this small is more often a grid of codes than a picture.
 _MAX_CODED_SIDE, _MAX_CODED_CHANNELS, _N_CODES = 25, 12, 12
 _PAIR_REACH, _MIN_PAIRED_SIDE, _MAX_PAIRED_CHANNELS = 2, 8, 12
@@ -239,7 +239,7 @@ def choose_encoder(space: spaces.Space, normalize_images: bool, standardise: boo
     if not standardise:
         return "image" if image else "float"
     if _is_boolean(space):
-        return "pairs" if flat and not recurrent and _suits_pairs(shape) else "grid"
+        return "pairs" if flat and not recurrent and len(shape) == 3 and _suits_pairs(shape) else "grid"
     if image:
         coded = shape[0] <= _MAX_CODED_CHANNELS and shape[1] == shape[2] <= _MAX_CODED_SIDE
         return "codes" if coded else "centred_image"
@@ -248,8 +248,6 @@ def choose_encoder(space: spaces.Space, normalize_images: bool, standardise: boo
 
 
 def _suits_pairs(shape: tuple[int, ...]) -> bool:
-    if len(shape) != 3:
-        return False
     n_channels, *sides = channels_first(shape)
     return n_channels <= _MAX_PAIRED_CHANNELS and min(sides) >= _MIN_PAIRED_SIDE
 

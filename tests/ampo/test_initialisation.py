@@ -24,7 +24,8 @@ class Own(BaseFeaturesExtractor):
         self.layers = nn.Sequential(nn.Conv2d(3, 8, 2), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 36, 32), nn.ReLU())
 
     def forward(self, observations):
-        return self.layers(observations)
+        planes = self.layers[:2](observations)
+        return self.layers[3:](planes.view(len(planes), -1))  # which needs the convolution's own order in memory
 
 
 def faint_codes(n=64):

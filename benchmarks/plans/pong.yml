@@ -1,8 +1,0 @@
-# AMPO's runs on Pong from atari.yml, which a CPU can do in about ten minutes each.
-first_seed: 200
-seeds: 3
-timesteps: 200_000
-eval_episodes: 1
-config: zoo
-agents: [ampo device=auto label=ampo]
-envs: [PongNoFrameskip-v4]
