@@ -29,15 +29,6 @@ def shown_as(env_id: str, convert: Callable[[np.ndarray], np.ndarray]) -> gym.En
     return gym.wrappers.TransformObservation(env, lambda observation: convert(observation).astype(dtype), space)
 
 
-def minigrid_view(name: str) -> gym.Env:
-    """A MiniGrid task's grid of codes, without its mission."""
-    return gym.wrappers.TransformObservation(
-        env := gym.make(f"minigrid:MiniGrid-{name}-v0"),
-        lambda observation: observation["image"],
-        env.observation_space["image"],
-    )
-
-
 class Rewired(gym.Wrapper):
     """After so many steps, each action does what its mirror image did."""
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
+from minigrid.wrappers import ImgObsWrapper
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import IdentityEnv, IdentityEnvBox
@@ -20,7 +21,6 @@ from benchmarks.envs.variants import (
     JudgedAtTheEnd,
     Rewired,
     Terminating,
-    minigrid_view,
     rescaled,
     shown_as,
     with_placeholders,
@@ -58,6 +58,10 @@ def on_id(env_id: str, budget: int, **arguments: Any) -> Trial:
 
 def seeing(make_env: Callable[[], gym.Env], budget: int, n_episodes: int = 100) -> Trial:
     return partial(on_env, make_env, budget, policy="CnnPolicy", n_episodes=n_episodes)
+
+
+def in_minigrid(name: str, budget: int) -> Trial:
+    return seeing(lambda: ImgObsWrapper(gym.make(f"MiniGrid-{name}-v0")), budget, 30)
 
 
 def with_plain_extractor(trial: Trial, kind: str, seed: int, policy_kwargs: Any = ()) -> data.Row:
@@ -265,12 +269,8 @@ NICHES = {
             for name, trial, kind in (
                 ("Catch before a pattern, 10,000 steps", BUSY_CATCH, "image"),
                 ("Pendulum before a pattern, 12,000 steps", PIXEL_PENDULUM, "image"),
-                (
-                    "MiniGrid's Empty-Random-6x6, 6,000 steps",
-                    seeing(partial(minigrid_view, "Empty-Random-6x6"), 6000, 30),
-                    "grid",
-                ),
-                ("MiniGrid's LavaGapS5, 12,000 steps", seeing(partial(minigrid_view, "LavaGapS5"), 12_000, 30), "grid"),
+                ("MiniGrid's Empty-Random-6x6, 6,000 steps", in_minigrid("Empty-Random-6x6", 6000), "grid"),
+                ("MiniGrid's LavaGapS5, 12,000 steps", in_minigrid("LavaGapS5", 12_000), "grid"),
                 ("MountainCar, 30,000 steps", on_id("MountainCar-v0", 30_000), "vector"),
             )
         },

@@ -49,7 +49,7 @@ class AMPOPolicy(ProjectionPolicy):
 
     :param critic: ``"dueling"``, or for Box actions ``"joint"``
     :param layer_norm: whether the critic's hidden layers are layer-normalised, and the last layer of a stock CNN
-    :param normalize_observations: whether to standardise vector observations, and centre images and boolean grids.
+    :param normalize_observations: whether to standardise numbers, and centre images and flags.
         None does so unless the extractor is the user's own, which then gets the inputs that PPO would give it.
         For Dict observations it may be a dict, such as ``{"ids": False}``
     :param share_features_extractor: if true, the critic trains the extractor and the scores are fitted on its output

@@ -34,9 +34,7 @@ class RunningMoments(nn.Module):
 
     def update(self, observations: th.Tensor) -> th.Tensor:
         """Add a batch, and give it as it was counted."""
-        batch = observations.double().reshape(-1, *self.shape)
-        if observations.dtype != th.bool:
-            batch = self._without_outliers(batch)
+        batch = self._without_outliers(observations.double().reshape(-1, *self.shape))
         self.n_seen += len(batch)
         share = len(batch) / self.n_seen
         offset = batch.mean(0) - self.mean
