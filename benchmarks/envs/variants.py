@@ -13,9 +13,12 @@ def rescaled(env_id: str, low: float, high: float) -> gym.Env:
     return gym.wrappers.RescaleAction(gym.make(env_id), np.float32(low), np.float32(high))
 
 
-def with_placeholders(env_id: str, bound: float) -> gym.Env:
-    """It claims far wider bounds than it has use for, and is given the actions as they are."""
-    env = gym.Wrapper(gym.make(env_id))
+def with_placeholders(env_id: str, bound: float, clips: bool = False) -> gym.Env:
+    """It claims far wider bounds than it has use for.
+
+    :param clips: whether actions are clipped to the real bounds on the way in, so that larger ones cost no more
+    """
+    env = (gym.wrappers.ClipAction if clips else gym.Wrapper)(gym.make(env_id))
     env.action_space = spaces.Box(-bound, bound, env.action_space.shape)
     return env
 

@@ -134,6 +134,10 @@ def widened(env_id: str, low: float, high: float, budget: int) -> Trial:
     return partial(on_env, partial(rescaled, env_id, low, high), budget)
 
 
+def claiming(env_id: str, bound: float, budget: int, clips: bool = False) -> Trial:
+    return partial(on_env, partial(with_placeholders, env_id, bound, clips), budget)
+
+
 def rewired(env_id: str, before: int, after: int) -> Trial:
     return partial(on_env, partial(Rewired, env_id, before), before + after)
 
@@ -152,8 +156,14 @@ NICHES = {
             "MountainCarContinuous, rescaled to 0 to 1,000": widened("MountainCarContinuous-v0", 0, 1000, 20_000),
             "HalfCheetah, in its own units, 25,000 steps": widened("HalfCheetah-v5", -1, 1, 25_000),
             "HalfCheetah, rescaled to ±100": widened("HalfCheetah-v5", -100, 100, 25_000),
-            "HalfCheetah, under placeholders of ±100": partial(
-                on_env, partial(with_placeholders, "HalfCheetah-v5", 100), 25_000
+            "HalfCheetah, rescaled to 0 to 100,000": widened("HalfCheetah-v5", 0, 1e5, 25_000),
+            "HalfCheetah, under placeholders of ±100": claiming("HalfCheetah-v5", 100, 25_000),
+            "HalfCheetah, clipped inside placeholders of ±100": claiming("HalfCheetah-v5", 100, 25_000, clips=True),
+            "Thermal, under placeholders of ±100, 25,000 steps": claiming("Thermal-v0", 100, 25_000),
+            "Reacher, clipped inside placeholders of ±100, 15,000 steps": claiming("Reacher-v5", 100, 15_000, clips=True),
+            "Pendulum, without bounds, 10,000 steps": claiming("Pendulum-v1", np.inf, 10_000),
+            "InvertedDoublePendulum, under placeholders of ±1,000, 20,000 steps": claiming(
+                "InvertedDoublePendulum-v5", 1000, 20_000
             ),
         },
     ),

@@ -44,39 +44,39 @@ class JointCritic(Critic):
     def _q(self, features: th.Tensor, actions: th.Tensor) -> th.Tensor:
         return self.normalised_q(features, actions) * self.scale + self.offset
 
-    def q_taken(self, features: th.Tensor, choices: th.Tensor) -> th.Tensor:
-        return in_chunks(self._q, features, self.describe(None, choices))
+    def q_taken(self, features: th.Tensor, old: Any, choices: th.Tensor) -> th.Tensor:
+        return in_chunks(self._q, features, self.describe(old, choices))
 
     def backup_values(self, features: th.Tensor, old: Any, choices: th.Tensor, rng: np.random.Generator) -> BackupValues:
-        first, second = (self.q_taken(features, draw) for draw in self._opposite_draws(old, rng))
-        return BackupValues((first + second) / 2, self.q_taken(features[: len(choices)], choices), (first - second).abs() / 2)
+        first, second = (self.q_taken(features, old, draw) for draw in self._opposite_draws(old, rng))
+        q_taken = self.q_taken(features[: len(choices)], old, choices)
+        return BackupValues((first + second) / 2, q_taken, (first - second).abs() / 2)
 
 
 class GaussianCritic(JointCritic):
     """It sees an action as the bounds clip it, about the middle of the policy's extent and in units of it."""
 
     extent: th.Tensor
-    low: th.Tensor
-    high: th.Tensor
 
     def _register_scaling(self, layout: Any) -> None:
         self.register_buffer("extent", th.ones(layout.n_components))
-        self.register_buffer("low", layout.low.clone(), persistent=False)
-        self.register_buffer("high", layout.high.clone(), persistent=False)
 
     @th.no_grad()
     def follow(self, old: GaussianHead) -> None:
         if not self.is_blank:  # with no Q to keep, its first weights should suit the new unit
-            drift = Drift(ratio=old.extent / self.extent, shift=self.describe(None, middle(self.low, self.high, old.extent)))
+            shift = self.describe(old, middle(old.layout.low, old.layout.high, old.extent))
+            drift = Drift(ratio=old.extent / self.extent, shift=shift)
             absorb(self.first_layer.weight[:, -len(self.extent) :], self.first_layer.bias, drift)
         self.extent.copy_(old.extent)
 
     def describe(self, old: Any, choices: th.Tensor) -> th.Tensor:
-        return (choices.clamp(self.low, self.high) - middle(self.low, self.high, self.extent)) * (_HALF_RANGE / self.extent)
+        low, high = old.layout.low, old.layout.high
+        return (choices.clamp(low, high) - middle(low, high, self.extent)) * (_HALF_RANGE / self.extent)
 
     def state_values(self, features: th.Tensor, policy: Callable[[], GaussianHead]) -> th.Tensor:
         """Q at the mean action, which needs no draw."""
-        return self._q(features, self.describe(None, policy().mu))
+        old = policy()
+        return self._q(features, self.describe(old, old.mu))
 
     def _opposite_draws(self, old: GaussianHead, rng: np.random.Generator) -> list[th.Tensor]:
         spread = old.sigma * normal_like(old.mu, rng)
@@ -87,7 +87,7 @@ class GaussianCritic(JointCritic):
         noise = normal_like(old.mu, rng)
         with th.enable_grad():
             sides = th.stack([noise, -noise]).requires_grad_()
-            q_values = th.stack([self._q(features, self.describe(None, old.mu + old.sigma * side)) for side in sides])
+            q_values = th.stack([self._q(features, self.describe(old, old.mu + old.sigma * side)) for side in sides])
             ahead, behind = th.autograd.grad(q_values.sum(), sides)[0]
         return q_values.detach().mean(0), th.stack([ahead + behind, (ahead - behind) * noise], -1) / 2
 
@@ -117,5 +117,6 @@ class BinnedCritic(JointCritic):
         """Q at each bin of each component, with the other components drawn from π. It takes a pass for each."""
         drawn, q_values = self._opposite_draws(old, rng)[0], th.zeros_like(old.scores)
         for component, rank in old.layout.real.nonzero().tolist():
-            q_values[:, component, rank] = self.q_taken(features, drawn.index_fill(1, drawn.new_tensor([component]), rank))
+            choices = drawn.index_fill(1, drawn.new_tensor([component]), rank)
+            q_values[:, component, rank] = self.q_taken(features, old, choices)
         return (q_values * old.probabilities).sum(-1).mean(1), q_values

@@ -1,5 +1,6 @@
 """A Box of floats as real numbers, with no grid."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,9 +29,11 @@ class BoxLayout(ActionLayout):
     """
 
     continuous = True
+    limit = math.inf  # the half range that the env was seen to clip the wide entries to
     centre: th.Tensor
     unit: th.Tensor
-    low: th.Tensor  # the bounds, as choices
+    declared: th.Tensor  # the lower and the upper bounds, as choices
+    low: th.Tensor  # those that learning keeps to
     high: th.Tensor
     edges: th.Tensor  # between the grid's cells, as choices
     least: th.Tensor  # the bounds, as the env has them
@@ -49,6 +52,7 @@ class BoxLayout(ActionLayout):
         self.table_shape, self.n_scores = (self.n_components, 2), 2 * self.n_components
         cells = (self.values.reshape(self.n_components, -1).numpy() - centre[:, None]) / unit[:, None]
         as_choices = {
+            "declared": (np.stack([low, high]) - centre) / unit,
             "low": (low - centre) / unit,
             "high": (high - centre) / unit,
             "edges": (cells[:, 1:] + cells[:, :-1]) / 2,
@@ -57,6 +61,28 @@ class BoxLayout(ActionLayout):
             self.register_buffer(name, th.as_tensor(table).float(), persistent=False)
         for name, table in {"centre": centre, "unit": unit, "least": low, "most": high}.items():
             self.register_buffer(name, th.as_tensor(table.astype(np.result_type(space.dtype, np.float32))), persistent=False)
+
+    @property
+    def half_range(self) -> th.Tensor:
+        """In choices."""
+        return (self.high - self.low) / 2
+
+    @property
+    def is_wide(self) -> th.Tensor:
+        """For each entry, whether its bounds may be placeholders."""
+        return self.declared[1] - self.declared[0] > 2.001
+
+    def bounds_within(self, limit: float) -> th.Tensor:
+        """Of an env that clips each wide entry to this half range, as near to 0 as it has room for."""
+        low, high = self.declared
+        reach = (high / 2 - low / 2).clamp(max=limit)
+        window = middle(low, high, reach) + th.stack([-reach, reach])
+        return window.where(self.is_wide & (high - low > 2 * limit), self.declared)
+
+    def confine(self, limit: float) -> None:
+        """One-sided entries keep their bounds: what clips those is often a stock, which a better policy lets grow."""
+        two_sided = (self.least < 0) & (self.most > 0)
+        self.limit, (self.low, self.high) = limit, self.bounds_within(limit).where(two_sided, self.declared)
 
     def to_env(self, choices: Array) -> Array:
         actions = clip(choices * self.unit + self.centre, self.least, self.most)

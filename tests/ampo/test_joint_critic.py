@@ -97,7 +97,7 @@ def test_qs_slope_and_curvature_are_those_that_integration_gives():
 def test_q_stays_as_it_was_when_the_policys_extent_grows(low):
     policy = build(AMPO, Cue(action_space=spaces.Box(low, 50, (2,))), settings={"zoom": 1}).learn(64).policy
     features, choices = th.randn(2, 9, 2)
-    before = policy.critic.q_taken(features, choices)
-    policy.critic.follow(replace(policy_at(policy, th.zeros(1, 2, 2)), extent=th.tensor([7.0, 2.0])))
+    before = policy.critic.q_taken(features, old := policy_at(policy, th.zeros(1, 2, 2)), choices)
+    policy.critic.follow(replace(old, extent=th.tensor([7.0, 2.0])))
     assert before.std() > 0 and policy.critic.extent.tolist() == [7, 2]
-    th.testing.assert_close(policy.critic.q_taken(features, choices), before)
+    th.testing.assert_close(policy.critic.q_taken(features, old, choices), before)

@@ -20,7 +20,7 @@ _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 class GaussianHead(Head):
     """Scores hold each entry's μ and log σ. Q holds its mean slope b and curvature k in ε = (a − μ)/σ: Q ≈ bε + kε²/2."""
 
-    extent: th.Tensor  # for each entry, how far from the centre the policy has had use for actions; at least 1
+    extent: th.Tensor  # for each entry, how far from the centre the policy has had use for actions
 
     @property
     def mu(self) -> th.Tensor:
@@ -82,7 +82,7 @@ class GaussianHead(Head):
         Any larger multiple could run away: a policy that undoes its own noise has means of about the size of σ.
         """
         size = self.state_weights @ targets[..., 0].abs()
-        extent = size.minimum((self.layout.high - self.layout.low) / 2).maximum(self.extent)
+        extent = size.minimum(self.layout.half_range).maximum(self.extent)
         return th.stack([extent, th.ones_like(extent)], -1).ravel()
 
     def regression_weights(self, choices: th.Tensor, s: Settings) -> th.Tensor:
