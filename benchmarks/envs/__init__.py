@@ -4,6 +4,7 @@ import gymnasium as gym
 
 from benchmarks.envs.control import Dmc, partly_observed
 from benchmarks.envs.costs import Misses, Pits, Queues, Stock
+from benchmarks.envs.drifting import Linear, Quadrotor
 from benchmarks.envs.pixels import BoardCatch, BusyCatch, PixelCatch
 from benchmarks.envs.puzzles import DeepSea, Knapsack, MaskedTaxi, RecallCue
 from benchmarks.envs.work import Inventory, Joints, Portfolio, Reach, Thermal
@@ -14,6 +15,8 @@ gym.register("RecallCue-v0", RecallCue, reward_threshold=0.95)
 for _env in (BoardCatch, BusyCatch, DeepSea, Dmc, Inventory, Joints, Knapsack, Portfolio, Reach, Thermal):
     gym.register(f"{_env.__name__}-v0", _env)
 gym.register("PixelPendulum-v0", "benchmarks.envs.pixels:PixelPendulum")
+gym.register("Linear-v0", Linear, max_episode_steps=200)
+gym.register("Quadrotor-v0", Quadrotor, max_episode_steps=200)
 gym.register("Misses-v0", Misses, max_episode_steps=140)
 gym.register("Pits-v0", Pits, max_episode_steps=80)
 gym.register("Queues-v0", Queues, max_episode_steps=200)

@@ -56,6 +56,16 @@ def on_id(env_id: str, budget: int, **arguments: Any) -> Trial:
     return partial(on_env, partial(gym.make, env_id, **arguments), budget)
 
 
+def against_its_rule(env_id: str, budget: int, arguments: dict[str, Any], seed: int, **options: Any) -> data.Row:
+    env: Any = gym.make(env_id, **arguments)
+    cost = on_env(lambda: env, budget, seed, **options)["greedy"]
+    return {"times its rule's cost": cost / data.mean_return(env, env.unwrapped.rule)}
+
+
+def regulated(env_id: str, budget: int, **arguments: Any) -> Trial:
+    return partial(against_its_rule, env_id, budget, arguments)
+
+
 def seeing(make_env: Callable[[], gym.Env], budget: int, n_episodes: int = 100) -> Trial:
     return partial(on_env, make_env, budget, policy="CnnPolicy", n_episodes=n_episodes)
 
@@ -194,6 +204,20 @@ NICHES = {
         "Scarce rewards, once they are found",
         ["guidance"],
         on_tasks("MountainCarContinuous FrozenLake DeepSea cartpole-swingup_sparse"),
+    ),
+    "runaway": Niche(
+        "Costs that run away",
+        ["runaway"],
+        {
+            "A mass in the plane, 30,000 steps": regulated("Linear-v0", 30_000, system="mass"),
+            "Three integrators, 30,000 steps": regulated("Linear-v0", 30_000, system="chain"),
+            "A saddle for 40 steps, 30,000 steps": regulated("Linear-v0", 30_000, system="saddle", max_episode_steps=40),
+            "A saddle for 100 steps, 30,000 steps": regulated("Linear-v0", 30_000, system="saddle", max_episode_steps=100),
+            "A quadrotor, 40,000 steps": regulated("Quadrotor-v0", 40_000),
+            "A ball on a beam, 30,000 steps": regulated("Linear-v0", 30_000, system="beam"),
+            "A rendezvous in orbit, 30,000 steps": regulated("Linear-v0", 30_000, system="orbit"),
+            "A mass with discrete forces, 30,000 steps": regulated("Linear-v0", 30_000, system="mass", discrete=True),
+        },
     ),
     "costs": Niche(
         "Costs that take few values",

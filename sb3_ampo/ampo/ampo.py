@@ -39,6 +39,7 @@ from sb3_ampo.learning.normalization import Normalization
 from sb3_ampo.learning.randomness import make_generator
 from sb3_ampo.learning.recording import Recorder
 from sb3_ampo.learning.replay import Replay
+from sb3_ampo.learning.runaway import damping
 from sb3_ampo.learning.scarcity import scarcity
 from sb3_ampo.learning.settings import LITERAL_SETTINGS, USUAL_ROLLOUT, Settings, check_settings, youth
 from sb3_ampo.learning.stepping import Request
@@ -50,6 +51,7 @@ from sb3_ampo.spaces.components import Bins
 from sb3_ampo.spaces.observations import spaced, take
 
 Anchor = Callable[[th.Tensor, Batch], th.Tensor]  # from the targets of a mirror step to those that are fitted
+_CALM = 0.5  # the damping above which a state counts in the inputs' statistics
 _HELD_WITH_THE_STEP = ("curiosity", "max_decay", "score_decay", "sampled_decay", "stray_share")
 
 
@@ -151,12 +153,14 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
         rollout.log_probs[:] = acted_log_probs(policy, rollout)
         if self.ranging.claims(policy, rollout, s.zoom):
             return
+        drawn = experience.draw(rollout, options.rows_to_replay(self, n_latest))
         if moves:
+            calm = (damping(drawn, s.runaway)[:n_latest] > _CALM).nonzero()[:, 0]
             twins = [] if self.twin.critic.is_blank else [self.twin.critic]
-            policy.update_statistics(experience.likely_observations(rollout), *twins)
+            if len(calm):
+                policy.update_statistics(experience.likely_observations(rollout, calm), *twins)
             s = replace(s, learning_rate=self.lr_schedule(self._current_progress_remaining))  # the default follows them
         with self.averaging.iterate(policy.score_net, s.averaging ** (n_latest / USUAL_ROLLOUT) if moves else 1):
-            drawn = experience.draw(rollout, options.rows_to_replay(self, n_latest))
             self._forget_stale_values(drawn, s)
             self._start_critics(drawn, s)
             batch = self._evaluate(drawn, s)  # π^t, Retrace

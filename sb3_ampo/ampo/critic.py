@@ -90,11 +90,12 @@ class Critic(ScaledMlp, ABC):
         if gamma < 1 and abs(mean) > harmless and (rewards != rewards[0]).any():
             self.offset[0] = self.origin.fill_((mean - harmless**2 / mean) / (1 - gamma))
 
-    def track(self, moments: th.Tensor, returns: th.Tensor) -> None:
+    def track(self, moments: th.Tensor, returns: th.Tensor, damping: th.Tensor) -> None:
         """Move ``moments`` toward the mean and the mean square of the returns, and the critic's unit with them."""
         first = not moments.any()  # no reward has been seen yet
-        returns = returns.double() - self.origin
-        moments.lerp_(th.stack([returns.mean(), returns.square().mean()]), 1.0 if first else _MOMENTS_RATE)
+        returns, weights = returns.double() - self.origin, damping.double().square()
+        latest = th.stack([(weights * returns).mean(), (weights * returns.square()).mean()]) / weights.mean()
+        moments.lerp_(latest, 1.0 if first else _MOMENTS_RATE)
         mean, mean_square = moments.tolist()
         # A share of the mean stays in, so that the unit cannot shrink to nothing when all returns are equal.
         spread = math.sqrt(max(mean_square - 0.99 * mean**2, 0.0))

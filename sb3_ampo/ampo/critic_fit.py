@@ -48,7 +48,7 @@ def fit_critic(policy: AMPOPolicy, batch: Batch, fitter: Fitter, hold_policy: bo
 @th.no_grad()
 def prepare(critic: Critic, moments: th.Tensor, inputs_of: Callable[[slice], th.Tensor], batch: Batch, s: Settings) -> Columns:
     """Move the critic's units and its level to those of the batch."""
-    critic.track(moments, batch.returns)
+    critic.track(moments, batch.returns, batch.damping)
     critic.follow(batch.old)
     actions, returns = critic.describe(batch.old, batch.choices), critic.normalised(batch.returns)
     # While all values rise or fall together, gradient steps that chase them would blur the far smaller advantages.

@@ -47,7 +47,7 @@ class NoveltyCritic(nn.Module):
         bonus, rows = novelty(backup.features, steps.continues, rng), slice(len(steps))
         rewards = steps.following(*(bonus - bonus.mean()).tensor_split([len(steps)]))
         _, errors, _, returns = backup.run(critic, backup.features, rewards, 0.0, rng)
-        critic.track(self.value_moments, returns)
+        critic.track(self.value_moments, returns, th.ones_like(returns))
         critic.follow(batch.old)
         columns = critic.inputs_and_readout(backup.features[rows], critic.describe(backup.policy.rows(rows), steps.choices))
         fitter.regress(critic, readout_error, *columns, critic.normalised(returns))

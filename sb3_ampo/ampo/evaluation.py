@@ -16,6 +16,7 @@ from sb3_ampo.learning.heads.table import uniform_share
 from sb3_ampo.learning.memory import in_sequence
 from sb3_ampo.learning.randomness import permutation
 from sb3_ampo.learning.replay import contradiction
+from sb3_ampo.learning.runaway import damping
 from sb3_ampo.learning.settings import Settings
 from sb3_ampo.learning.transitions import LEAST_LOG_PROB, Estimates, Transitions
 from sb3_ampo.returns import lambda_returns, retrace_cuts
@@ -72,6 +73,7 @@ class Batch:
     features: th.Tensor
     choices: th.Tensor
     weights: th.Tensor  # in the critic's fit
+    damping: th.Tensor  # of the errors and the advantages, where costs run away
     old: Head  # π^t
     log_ratios: th.Tensor  # of π^t to the policy that acted
     values: th.Tensor
@@ -128,7 +130,9 @@ def evaluate(
     traces = s.gae_lambda * retrace_cuts(log_ratios, s.ratio_power) * steps.continues
     backup = Backup(steps, features, everywhere, s.gamma * ~steps.terminated, traces)
     targets = backup.run(policy.critic, policy.critic_inputs(features), steps.rewards, s.caution, rng, twin, s.pessimism)
-    return Batch(steps.observations, features[:n_rows], steps.choices, steps.weights, old, log_ratios, *targets, backup)
+    factors = damping(steps, s.runaway)
+    weights = steps.weights * factors.square() / factors.square().mean()
+    return Batch(steps.observations, features[:n_rows], steps.choices, weights, factors, old, log_ratios, *targets, backup)
 
 
 def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> float:
@@ -136,7 +140,7 @@ def replay_contradiction(policy: AMPOPolicy, batch: Batch, n_latest: int) -> flo
     batch = batch.rows(slice((len(batch) + 2 * n_latest) // 3))
     actions = policy.critic.describe(batch.old, batch.choices)
     keys = th.cat([batch.features, actions / (actions.std(0, correction=0).amax() + 1e-12)], 1)
-    return contradiction(keys, batch.td_errors, n_latest)
+    return contradiction(keys, batch.damping * batch.td_errors, n_latest)
 
 
 @th.no_grad()
@@ -145,8 +149,9 @@ def estimate_q(policy: AMPOPolicy, batch: Batch, s: Settings, rng: np.random.Gen
     old = batch.old
     values, q_values = policy.critic.action_values(policy.critic_inputs(batch.features), old, rng)
     advantages = old.advantages(q_values)
-    spread = old.advantage_spread(advantages, batch.returns - values)
     missed, least_decay = _sampled_error(batch, advantages, s)
+    advantages, missed = (batch.damping[:, None, None] * part for part in (advantages, missed))
+    spread = old.advantage_spread(advantages, batch.damping * (batch.returns - values))
     advantages = clipped(old, advantages, s)
     q_values = advantages if s.baseline else old.advantages(advantages, values)
     if s.normalize_advantage and spread > 0:

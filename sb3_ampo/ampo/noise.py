@@ -18,7 +18,7 @@ def reward_noise(critic: Critic, batch: Batch, n_latest: int) -> float:
     if critic.is_blank:
         return 0.0
     pair = th.stack([batch.backup.steps.rewards[:n_latest], batch.td_errors[:n_latest]])
-    agreement = (pair - pair.median(1, keepdim=True).values).sign().prod(0).mean().item()
+    agreement = (pair - pair.median(1, keepdim=True).values).sign().prod(0).mul(batch.damping[:n_latest]).mean().item()
     return min(max(agreement / _ALL_NOISE, 0), 1) ** 4
 
 

@@ -11,7 +11,7 @@ from sb3_ampo.learning.normalization import Normalization
 from sb3_ampo.learning.replay import Replay, Ring
 from sb3_ampo.learning.settings import Settings
 from sb3_ampo.learning.transitions import Transitions
-from sb3_ampo.spaces.observations import concatenate
+from sb3_ampo.spaces.observations import concatenate, take
 
 
 @dataclass
@@ -39,11 +39,12 @@ class Experience:
     def draw_logs(self, n_rows: int) -> Transitions:
         return Transitions.join(self._sample(self.replay.logs, n_rows, 0.0))
 
-    def likely_observations(self, latest: Transitions) -> Any:
-        """What to scale the networks' inputs by. Hindsight goals may lie far from all that the env sets."""
+    def likely_observations(self, latest: Transitions, rows: th.Tensor) -> Any:
+        """What to scale the networks' inputs by: these rows. Hindsight goals may lie far from all that the env sets."""
+        own = take(latest.observations, rows)
         if self.hindsight is None or not self._n_recent(latest):
-            return latest.observations
-        return concatenate([latest.observations, *(part.observations for part in self._sample(self.replay, len(latest), 0))])
+            return own
+        return concatenate([own, *(part.observations for part in self._sample(self.replay, len(latest), 0))])
 
     def _n_recent(self, latest: Transitions) -> int:
         fits = self.replay.holds(masks=latest.legal is not None, notes=self.hindsight is not None)

@@ -57,6 +57,7 @@ class Settings:
     forgetting: float
     zoom: float
     levelling: float
+    runaway: float
     goal_run: float
     evidence: float
     clone_pull: float
@@ -136,6 +137,8 @@ TUNED = {
     "zoom": Tuned(1, 4, 1, 100),
     # The share of the critic's mean error that goes into its last bias before each fit.
     "levelling": Tuned(0, 1, 0, 1),
+    # Costs run away if those that last exceed this many times those that an episode starts with. Far states then count less.
+    "runaway": Tuned(5, 5, 1e18, 1e18),
     # The most consecutive steps that share a hindsight goal, and so one trace.
     "goal_run": Tuned(8, 8, 1, 64),
     # After cloning, the sum of the critic's squared z-scores that earns full steps.
@@ -145,7 +148,18 @@ TUNED = {
     # The half-lives of learning that a clone is credited with.
     "head_start": Tuned(0, 2, 0, 100),
 }
-_DEPARTURES = ("stray_share", "caution", "wariness", "ratio_power", "averaging", "haste", "zoom", "pessimism", "sampling")
+_DEPARTURES = (
+    "stray_share",
+    "caution",
+    "wariness",
+    "ratio_power",
+    "averaging",
+    "haste",
+    "zoom",
+    "pessimism",
+    "sampling",
+    "runaway",
+)
 LITERAL_SETTINGS = {name: TUNED[name].off for name in _DEPARTURES}
 # Each state of a Discrete observation is learned alone, so one that is first reached late still needs whole steps.
 FOR_STATE_TABLES = {"reach": 2}
