@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from sb3_ampo import AMPO, MDPO
 from sb3_ampo.ampo.evaluation import evaluate
+from sb3_ampo.learning.heads import policy_at
 from sb3_ampo.learning.memory import in_sequence
 from sb3_ampo.learning.randomness import make_generator
 from tests.support.envs import Cue, build_incurious
@@ -15,6 +16,10 @@ from tests.support.runs import settings_of, weights
 from tests.support.tasks import PointMass
 
 PESSIMIST = {"settings": {"pessimism": 1}, "replay_ratio": 8, "n_epochs": 2}
+
+
+def q_of(model, critic, features, steps):
+    return critic.q_taken(features, policy_at(model.policy, model.policy.scores_from(features)), steps.choices)
 
 
 @pytest.mark.parametrize(("shift", "pessimism", "fall"), [(-2, 1, 2), (-2, 0.25, 0.5), (-2, 0, 0), (2, 1, 0), (0, 1, 0)])
@@ -59,7 +64,7 @@ def growth_of_the_gap(seed):
     features = model.policy.critic_features(steps.observations)
 
     def gap(features):
-        first, second = (critic.q_taken(features, steps.choices) for critic in (model.policy.critic, model.twin.critic))
+        first, second = (q_of(model, critic, features, steps) for critic in (model.policy.critic, model.twin.critic))
         return (first - second).abs().mean()
 
     elsewhere = 3 * th.randn(features.shape, generator=th.Generator().manual_seed(0))
@@ -84,12 +89,12 @@ def test_the_twins_values_stay_when_the_inputs_statistics_move(monkeypatch):
     model = build_incurious(AMPO, "Pendulum-v1", **PESSIMIST).learn(64)
     steps, features = model.replay.everything(), model.policy.critic_features
     before = features(steps.observations)
-    expected = model.twin.critic.q_taken(before, steps.choices)
+    expected = q_of(model, model.twin.critic, before, steps)
     monkeypatch.setattr(type(model.twin), "fit", lambda *_: None)
     model.learn(256)
     after = features(steps.observations)
     assert not th.allclose(after, before, atol=0.05)
-    th.testing.assert_close(model.twin.critic.q_taken(after, steps.choices), expected, atol=1e-3, rtol=1e-4)
+    th.testing.assert_close(q_of(model, model.twin.critic, after, steps), expected, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("n_epochs", "rows_per_step"), [(1, 2), (4, 4)])
@@ -112,7 +117,7 @@ def test_a_twin_that_joins_late_does_not_pull_the_good_values_down():
     model.settings = {"pessimism": 1}
     steps = model.learn(1).replay.everything()
     features = model.policy.critic_features(steps.observations)
-    first, second = (critic.q_taken(features, steps.choices) for critic in (model.policy.critic, model.twin.critic))
+    first, second = (q_of(model, critic, features, steps) for critic in (model.policy.critic, model.twin.critic))
     assert 0 < (first - second).std() < 0.3 * first.std()
 
 
