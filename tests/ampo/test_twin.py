@@ -86,7 +86,8 @@ def test_the_twin_is_fitted_on_the_features_that_the_critics_fit_has_left(monkey
 
 
 def test_the_twins_values_stay_when_the_inputs_statistics_move(monkeypatch):
-    model = build_incurious(AMPO, "Pendulum-v1", **PESSIMIST).learn(64)
+    settings = {"pessimism": 1, "runaway": 1e18}  # or far states lie in the encoder's tails, which are not linear
+    model = build_incurious(AMPO, "Pendulum-v1", **PESSIMIST | {"settings": settings}).learn(64)
     steps, features = model.replay.everything(), model.policy.critic_features
     before = features(steps.observations)
     expected = q_of(model, model.twin.critic, before, steps)
