@@ -103,5 +103,5 @@ class Ranging(nn.Module):
             return False
         if is_last and not clipping.is_none:
             return True
-        of_states = max(map(responses.reward_of_states, (clipping.limit or math.inf, math.inf)))
-        return not clipping.is_tight and of_states < self.least_reward.item()
+        limits = {clipping.limit or math.inf, math.inf}
+        return not clipping.is_tight and max(map(responses.reward_of_states, limits)) < self.least_reward.item()

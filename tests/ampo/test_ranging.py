@@ -85,7 +85,7 @@ def searched(env, **options):
     ],
 )
 def test_under_a_cost_of_the_actions_bounds_are_real_if_large_actions_do_more(env, extents):
-    assert extents_of(searched(env)) == pytest.approx(extents, rel=0.2)
+    assert extents_of(searched(env)) == extents
 
 
 def free(low, high, limits, **arguments):
