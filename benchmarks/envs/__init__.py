@@ -3,7 +3,7 @@
 import gymnasium as gym
 
 from benchmarks.envs.control import Dmc, partly_observed
-from benchmarks.envs.costs import Misses, Pits, Queues, Stock
+from benchmarks.envs.costs import Misses, Pits, Queues, Repair, Stock
 from benchmarks.envs.drifting import Linear, Quadrotor
 from benchmarks.envs.pixels import BoardCatch, BusyCatch, PixelCatch
 from benchmarks.envs.puzzles import DeepSea, Knapsack, MaskedTaxi, RecallCue
@@ -20,6 +20,7 @@ gym.register("Quadrotor-v0", Quadrotor, max_episode_steps=200)
 gym.register("Misses-v0", Misses, max_episode_steps=140)
 gym.register("Pits-v0", Pits, max_episode_steps=80)
 gym.register("Queues-v0", Queues, max_episode_steps=200)
+gym.register("Repair-v0", Repair, max_episode_steps=200)
 gym.register("Stock-v0", Stock, max_episode_steps=100)
 gym.register("BlindCartPole-v0", partly_observed, max_episode_steps=500, kwargs={"env_id": "CartPole-v1", "shown": [0, 2]})
 gym.register("BlindAcrobot-v0", partly_observed, max_episode_steps=500, kwargs={"env_id": "Acrobot-v1", "shown": [0, 1, 2, 3]})

@@ -61,6 +61,22 @@ class Misses(gym.Env):
         return self.observe(), -float(missed), False, False, {}
 
 
+class Repair(gym.Env):
+    """A part fails ever more often as it ages, which costs 100. Replacing it in time costs 10."""
+
+    observation_space, action_space = spaces.Box(0, np.inf, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.age = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        cost = 10 if action else 100 * (self.np_random.random() < 0.3 * ((self.age + 1) / 60) ** 3)
+        self.age = 0 if cost else self.age + 1
+        return np.array([self.age], np.float32), -float(cost), False, False, {}
+
+
 class Pits(gym.Env):
     """The far corner of a room pays 5. A pit on the way costs 1, and either ends the episode.
 

@@ -225,6 +225,7 @@ NICHES = {
         {
             "Queues, 20,000 steps": on_id("Queues-v0", 20_000),
             "Stock, 20,000 steps": on_id("Stock-v0", 20_000),
+            "Repair, 20,000 steps": on_id("Repair-v0", 20_000),
             "Misses, 20,000 steps": on_id("Misses-v0", 20_000),
             "Reacher by its final distance, 30,000 steps": partial(
                 on_env, partial(JudgedAtTheEnd, "Reacher-v5", "reward_dist"), 30_000

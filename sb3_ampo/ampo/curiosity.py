@@ -124,6 +124,6 @@ def _need(q: QEstimate, batch: Batch, s: Settings) -> float:
     contrast = (batch.values - typical).abs().median() + typical.clamp(min=0)
     guidance, scarce = (contrast / (q.unit * widest[widest > 0].median())).item(), scarcity(steps, layout)
     if s.curiosity * scarce >= _FADED:
-        hard = hard_costs(steps, batch.backup.features[: len(steps)], layout)
+        hard = hard_costs(steps, batch.backup.features, layout)
         guidance = max(guidance, _GUIDANCE_OF_COSTS * hard / max(1 - hard, 1e-6))
     return scarce / (1 + min(guidance / s.guidance, 1e6) ** 4)

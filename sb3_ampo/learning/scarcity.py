@@ -30,21 +30,35 @@ def gains(steps: Transitions) -> th.Tensor:
 def hard_costs(steps: Transitions, features: th.Tensor, layout: ActionLayout) -> float:
     """The share of the costly steps that it takes foresight to avoid, such as those of a long queue or a missed ball.
 
-    A cost is easy if it is one of the action's size, or if only other actions have escaped it in the very same state, as
-    beside a pit. An idle policy may avoid all of those, so they say nothing of what else there is to find.
+    A cost is easy if it is one of the action's size, or if other actions in the very same state have escaped all costs for
+    good, as beside a pit. An idle policy may avoid all of those, so they say nothing of what else there is to find.
+
+    :param features: of the steps' states, and then of their final observations
     """
     others = ~gains(steps)
     cheapest = steps.rewards.where(others, -th.inf).max()
     free = steps.rewards >= cheapest * (1 + _ROUNDING)
     if free.all() or _action_cost(steps.rewards[others], steps.choices[others], layout) > 0.5:
         return 0.0
-    states, pairs = _fingerprints(features), _fingerprints(th.cat([features, steps.choices], 1))
-    return (~th.isin(states[~free], states[free]) | th.isin(pairs[~free], pairs[free])).float().mean().item()
+    states, finals = _kinds(features).tensor_split([len(steps)])
+    pairs, following = _kinds(th.cat([features[: len(steps)], steps.choices], 1)), steps.following(states, finals)
+
+    def marked(kinds: th.Tensor, rows: th.Tensor) -> th.Tensor:
+        return free.new_zeros(len(features)).index_fill_(0, kinds[rows], True)
+
+    bad, by_chance = ~free, marked(pairs, free)[pairs]
+    while True:  # a choice that only puts a cost off, like running a worn part on, is as bad as one that pays it
+        trapped = marked(states, bad) & ~marked(states, ~marked(pairs, bad)[pairs])
+        hard, more = (trapped[states] | by_chance)[~free], bad | (trapped[following] & ~steps.terminated)
+        if hard.all() or more.equal(bad):
+            return hard.float().mean().item()
+        bad = more
 
 
-def _fingerprints(rows: th.Tensor) -> th.Tensor:
-    """One number for each row, which is far quicker to sort."""
-    return (rows.double() @ th.arange(1, rows.shape[1] + 1, device=rows.device).double().sin()).float()
+def _kinds(rows: th.Tensor) -> th.Tensor:
+    """An index that equal rows share. One number for each row is far quicker to sort than the rows."""
+    fingerprints = rows.double() @ th.arange(1, rows.shape[1] + 1, device=rows.device).double().sin()
+    return fingerprints.float().unique(return_inverse=True)[1]
 
 
 def _action_cost(rewards: th.Tensor, choices: th.Tensor, layout: ActionLayout) -> float:

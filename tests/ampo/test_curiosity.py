@@ -101,17 +101,19 @@ def test_where_every_step_costs_a_cheap_end_counts_as_a_find(rewards, n_finds):
         ([(0, 0, -1), (0, 1, 0)], 0),
         ([(0, 0, -1), (0, 1, -1), (1, 0, 0)], 1),
         ([(0, 0, -1), (0, 0, 0), (0, 1, 0)], 1),
-        ([(0, 0, -9), (0, 1, -2), (1, 0, -3), (1, 1, -3), (2, 0, -3), (3, 0, 5)], 0.75),
+        ([(0, 0, -9), (1, 0, -3), (1, 1, -3), (2, 0, -3), (0, 1, -2), (3, 0, 5)], 0.75),
         ([(0, 0, -1), (1, 1, -1), (2, 0, 4)], 0),
+        ([(0, 1, -1), (0, 0, 0), (1, 0, 0), (2, 0, -9)], 1),
+        ([(0, 1, -1), (0, 0, 0), (1, 0, 0), (0, 0, 0), (1, 1, 0), (2, 0, -9)], 0.5),
     ],
-    ids=["a pit", "no way out", "bad luck", "measured from the cheapest", "equal costs"],
+    ids=["a pit", "no way out", "bad luck", "measured from the cheapest", "equal costs", "put off", "a way round"],
 )
 def test_a_cost_is_hard_unless_another_action_escapes_it(steps, share):
-    """Each step is a state, a choice and a reward."""
+    """Each step is a state, a choice and a reward. The last one leads to a new state."""
     states, choices, rewards = th.tensor(steps).T
     model = build(AMPO, Scripted([0.0] * 9), n_steps=len(steps)).learn(len(steps))
     rollout = replace(model.rollout_buffer.rollout(), choices=choices[:, None], rewards=rewards.float())
-    assert hard_costs(rollout, th.eye(4)[states], model.policy.layout) == share
+    assert hard_costs(rollout, th.eye(4)[[*states.tolist(), 3]], model.policy.layout) == share
 
 
 @pytest.mark.parametrize(
@@ -140,6 +142,12 @@ def test_a_cost_is_hard_unless_another_action_escapes_it(steps, share):
 def test_it_gives_way_to_costs_that_are_the_task_and_to_no_others(make_env, is_curious):
     model = AMPO("MlpPolicy", make_env(), n_steps=256, seed=0).learn(4096)
     assert (model.logger.name_to_value["train/curiosity"] > 0) == is_curious
+
+
+def test_a_worn_part_is_replaced_before_it_fails():
+    """Replacing is best from an age of about 17, and curiosity would run every part until it breaks."""
+    model = AMPO("MlpPolicy", "Repair-v0", seed=0).learn(20_000)
+    assert model.predict(np.array([[0], [5], [30]], np.float32), deterministic=True)[0].tolist() == [0, 0, 1]
 
 
 def test_a_task_of_misses_is_learned():
