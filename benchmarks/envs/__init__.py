@@ -7,6 +7,7 @@ from benchmarks.envs.costs import Misses, Pits, Queues, Repair, Stock
 from benchmarks.envs.drifting import Linear, Quadrotor
 from benchmarks.envs.pixels import BoardCatch, BusyCatch, PixelCatch
 from benchmarks.envs.puzzles import DeepSea, Knapsack, MaskedTaxi, RecallCue
+from benchmarks.envs.unmasked import Colouring, Connect, Mines, Rooms, Tiles
 from benchmarks.envs.work import Inventory, Joints, Portfolio, Reach, Thermal
 
 gym.register("MaskedTaxi-v0", MaskedTaxi, max_episode_steps=200, reward_threshold=0)
@@ -14,6 +15,8 @@ gym.register("PixelCatch-v0", PixelCatch, reward_threshold=0.9)
 gym.register("RecallCue-v0", RecallCue, reward_threshold=0.95)
 for _env in (BoardCatch, BusyCatch, DeepSea, Dmc, Inventory, Joints, Knapsack, Portfolio, Reach, Thermal):
     gym.register(f"{_env.__name__}-v0", _env)
+for _game, _limit in ((Colouring, 40), (Connect, 40), (Mines, 40), (Rooms, 60), (Tiles, 200)):
+    gym.register(f"{_game.__name__}-v0", _game, max_episode_steps=_limit)
 gym.register("PixelPendulum-v0", "benchmarks.envs.pixels:PixelPendulum")
 gym.register("Linear-v0", Linear, max_episode_steps=200)
 gym.register("Quadrotor-v0", Quadrotor, max_episode_steps=200)

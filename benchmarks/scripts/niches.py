@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.toy_text import TaxiEnv
 from minigrid.wrappers import ImgObsWrapper
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -233,6 +234,15 @@ NICHES = {
             "Pits, 40,000 steps": on_id("Pits-v0", 40_000),
             "Pits, blurred": on_id("Pits-v0", 40_000, blur=0.05),
         },
+    ),
+    "loops": Niche(
+        "Illegal moves that change nothing, after 30,000 steps",
+        ["impatience"],
+        {
+            name: partial(on_id(f"{name}-v0", 30_000), n_episodes=100)
+            for name in ("Mines", "Tiles", "Rooms", "Colouring", "Connect")
+        }
+        | {"Taxi, without its mask": partial(on_env, lambda: gym.wrappers.TimeLimit(TaxiEnv(), 200), 40_000, n_episodes=100)},
     ),
     "forms": Niche(
         "The same task in the forms that users give it",

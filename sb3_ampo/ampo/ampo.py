@@ -20,6 +20,7 @@ from sb3_ampo.ampo.critic_fit import decay_weights, fit_critic
 from sb3_ampo.ampo.curiosity import Curiosity
 from sb3_ampo.ampo.deadline import allow_for_deadline
 from sb3_ampo.ampo.evaluation import Batch, acted_log_probs, estimate_q, evaluate, replay_contradiction
+from sb3_ampo.ampo.loops import Loops, loop_losses
 from sb3_ampo.ampo.noise import allow_for_noise
 from sb3_ampo.ampo.policies import AMPOPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ampo.ampo.ranging import Ranging
@@ -173,8 +174,10 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
 
     def _improve(self, batch: Batch, n_latest: int, s: Settings, request: Request, anchor: Anchor = _unanchored) -> None:
         """The mirror step, on a rollout with its replay or on logs alone."""
+        losses = loop_losses(batch, s.gamma) if s.impatience else None
         batch = self._fit_critic(batch, n_latest, s, hold_policy=not _moves(request, s))  # the states of v_t
         q = self.drive.steer(estimate_q(self.policy, batch, s, self.rng), batch, n_latest, s, self.rng, self.logger)  # Q^t
+        q = self.loops.steer(q, losses, batch, s, self.rng, self.logger)
         reach = s.reach
         if not options.is_continuous(self):  # a controller gains its precision on ever smaller advantages
             reach *= self.steps.restraint(q.unit * q.spread, youth(n_latest, s.half_life))
@@ -334,7 +337,7 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     def _setup_model(self) -> None:
         super()._setup_model()
         self.averaging, self.drive = Averaging(self.policy.score_net), Curiosity(self.policy)
-        self.ranging, self.twin = Ranging(), Twin(self.policy)
+        self.ranging, self.twin, self.loops = Ranging(), Twin(self.policy), Loops(self.policy)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return [
@@ -347,6 +350,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
             "drive.optimizer",
             "twin",
             "twin.optimizer",
+            "loops",
+            "loops.optimizer",
         ], []
 
     def _check_options(self) -> None:

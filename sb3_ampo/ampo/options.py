@@ -155,6 +155,10 @@ def check_together(model: Any) -> None:
         )
     if model.settings_in_force["memory_decay"] and not model.policy.recurrent:
         raise ValueError("settings['memory_decay'] needs a policy with memory, such as MlpLstmPolicy")
+    if model.policy.layout.continuous and np.ravel((model.settings or {}).get("impatience", 0))[:2].any():
+        raise ValueError(
+            "settings['impatience'] needs actions that can repeat, and this model has a Gaussian head: give n_bins"
+        )
     check_memory(f"replay_size={model.replay_size:,}", model.replay_size * _stored_bytes(model))
 
 

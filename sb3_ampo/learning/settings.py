@@ -63,6 +63,7 @@ class Settings:
     clone_pull: float
     head_start: float
     guidance: float
+    impatience: float
 
 
 Value = float | tuple[float, ...]  # a number, or a course as `_value_at` reads it
@@ -133,6 +134,8 @@ TUNED = {
     "forgetting": Tuned(1, 1, 0, 1),
     # Curiosity is halved where a typical state's value stands out by this many advantages, or hard costs guide as much.
     "guidance": Tuned(6, 6, 1e18, 1e18),
+    # The most by which an action that changes nothing is marked down, in typical advantages.
+    "impatience": Tuned(3, 0, 0, 1e3),
     # The factor by which a Gaussian widens after each of its first rollouts, toward wide bounds.
     "zoom": Tuned(1, 4, 1, 100),
     # The share of the critic's mean error that goes into its last bias before each fit.
@@ -159,6 +162,7 @@ _DEPARTURES = (
     "pessimism",
     "sampling",
     "runaway",
+    "impatience",
 )
 LITERAL_SETTINGS = {name: TUNED[name].off for name in _DEPARTURES}
 # Each state of a Discrete observation is learned alone, so one that is first reached late still needs whole steps.
