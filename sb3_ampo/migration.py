@@ -208,6 +208,7 @@ def _upgrade_weights(state: Any, architecture: dict[str, Any], version: int) -> 
         state._metadata[""].update(trained_with_masks=bool(state.pop("trained_with_masks")), observation_masks=False)
     if "critic.offset" in state:
         state["critic.origin"] = th.zeros(())
+        state._metadata[""]["tanh_scores"] = False
     if "theta" in state:
         state["advantage_size"] = th.zeros((), dtype=th.float64)
     if (inputs := "features.inputs.") + "gain" in state:  # NPG's scaling followed running moments, and now stays

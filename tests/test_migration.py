@@ -65,6 +65,17 @@ def step_counts(model):
     return np.array([int(state["step"]) for state in model.policy.optimizer.state.values()])
 
 
+@pytest.mark.parametrize(("folder", "name"), [("format-1", "sparse"), ("format-2", "masks")])
+def test_old_weights_bring_their_relus_into_a_new_model(folder, name, tmp_path):
+    agent, policy, make_env, options = CASES[folder][name]
+    model = agent(policy, make_env(), **options, device="cpu")
+    assert model.policy.architecture.tanh_scores
+    model.set_parameters(FIXTURES / folder / name, device="cpu")
+    model.save(tmp_path / "again")
+    for opened in (model, agent.load(tmp_path / "again", device="cpu")):
+        assert_predicts_as_recorded(opened.policy, folder, name)
+
+
 @each_of(CASES)
 def test_a_model_predicts_the_same_and_keeps_its_options_also_when_saved_again(folder, name, tmp_path):
     model = load(folder, name)

@@ -83,7 +83,7 @@ class Tiles(Board):
 
 
 class Rooms(Board):
-    """Four rooms, with the places of a walker and a goal as the observation. The goal pays 1, and any other step costs 0.01."""
+    """Four rooms, with the places of a walker and a goal as the observation. The goal pays 1, and other steps cost 0.01."""
 
     MOVES, DOORS = ((1, 0), (0, 1), (-1, 0), (0, -1)), ((4, 1), (4, 7), (2, 4), (6, 4))
 

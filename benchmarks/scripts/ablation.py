@@ -34,6 +34,7 @@ OPTIONS = {
 FOR_EXTRACTORS = {
     "normalize_observations=False": "policy_kwargs={normalize_observations: false}",
     "Both": "policy_kwargs={layer_norm: false, normalize_observations: false}",
+    "activation_fn=ReLU": "policy_kwargs={activation_fn: nn.ReLU}",
     "ortho_init=False": "policy_kwargs={ortho_init: false}",
 }
 NO_PART_OF_A_GAUSSIAN = ("baseline=False", "stray_share")

@@ -19,6 +19,7 @@ from sb3_ampo.spaces.structure import named_leaves
 FLAT_EXTRACTORS = (FlattenExtractor, CombinedExtractor)
 CONVOLUTIONAL_EXTRACTORS = (NatureCNN, ImageExtractor, GridExtractor)
 EXTRACTORS = {extractor.__name__: extractor for extractor in (*FLAT_EXTRACTORS, *CONVOLUTIONAL_EXTRACTORS)}
+_PICTURE_ENCODERS = {"pairs", "codes", "image", "centred_image", "centred_float"}
 MAX_WIDTH = 16_384
 
 
@@ -66,6 +67,11 @@ def choose_encoders(
 def suits_a_table(observation_space: spaces.Space, architecture: Architecture) -> bool:
     """A state's number says nothing of other states, and hidden layers would spread a penalty in most to the few that pay."""
     return isinstance(observation_space, spaces.Discrete) and architecture.critic == "dueling"
+
+
+def suits_tanh(encoders: dict[str, str], architecture: Architecture) -> bool:
+    """A table's scores level off at the bound on their gaps, as tanh units do. But ReLUs learn a picture's patterns better."""
+    return architecture.critic == "dueling" and _PICTURE_ENCODERS.isdisjoint(encoders.values())
 
 
 def default_widths(

@@ -9,6 +9,7 @@ from torch import nn
 
 _GAIN = math.sqrt(2)
 _BIAS_SPREAD = 0.1
+_TANH_SPREAD = 8
 _MOST_GROWTH = 255.0  # what dividing by 255 takes from an image of small codes
 _ROUNDING = 1e-5
 
@@ -19,6 +20,12 @@ def initialise(module: nn.Module) -> None:
         nn.init.orthogonal_(module.weight, _GAIN)
         if module.bias is not None:
             nn.init.normal_(module.bias, std=_BIAS_SPREAD)
+
+
+@th.no_grad()
+def spread_out(layer: nn.Linear) -> None:
+    """Move tanh units apart. With small biases all turn at the mean input, and can hardly form an even function."""
+    layer.bias.mul_(_TANH_SPREAD)
 
 
 @th.no_grad()

@@ -17,7 +17,7 @@ from torch import nn
 from sb3_ampo.ampo import architecture as usual
 from sb3_ampo.ampo.architecture import CONVOLUTIONAL_EXTRACTORS, EXTRACTORS, FLAT_EXTRACTORS
 from sb3_ampo.ampo.critic import Critic, DuelingCritic
-from sb3_ampo.ampo.initialisation import calibrate, initialise
+from sb3_ampo.ampo.initialisation import calibrate, initialise, spread_out
 from sb3_ampo.ampo.joint_critic import BinnedCritic, GaussianCritic
 from sb3_ampo.ampo.soap import Soap
 from sb3_ampo.arrays import numpy_twin
@@ -69,7 +69,7 @@ class AMPOPolicy(ProjectionPolicy):
         mirror_map: str | MirrorMap = "entropy",
         n_bins: Bins = None,
         net_arch: list[int] | dict[str, list[int]] | None = None,
-        activation_fn: type[nn.Module] = nn.ReLU,
+        activation_fn: type[nn.Module] | None = None,
         ortho_init: bool = True,
         layer_norm: bool = True,
         features_extractor_class: type[BaseFeaturesExtractor] | None = None,
@@ -98,6 +98,8 @@ class AMPOPolicy(ProjectionPolicy):
             chosen = replace(
                 chosen,
                 extractor=None if features_extractor_class else extractor.__name__,
+                # Tanh units would saturate in making up for a large constant in a subclass's own scores.
+                tanh_scores=activation_fn is None and not overrides(type(self), "scores", "scores_from"),
                 extractor_kwargs={"layer_norm": layer_norm} if extractor is GridExtractor else {},
             )
         else:
@@ -114,7 +116,8 @@ class AMPOPolicy(ProjectionPolicy):
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,
         )
-        self.activation_fn, self.ortho_init, self.layer_norm = activation_fn, flag("ortho_init", ortho_init), layer_norm
+        self.activation_fn: type[nn.Module] = activation_fn or nn.ReLU
+        self.ortho_init, self.layer_norm = flag("ortho_init", ortho_init), layer_norm
         self.share_features_extractor = flag("share_features_extractor", share_features_extractor)
         self.normalize_observations = normalize_observations
         if architecture is None:
@@ -123,7 +126,7 @@ class AMPOPolicy(ProjectionPolicy):
 
     def _choose_layers(self, net_arch: Any) -> None:
         """Complete the architecture with the encoders and the widths."""
-        space, extractor = self.observation_space, self.features_extractor_class
+        space, extractor, tanh_scores = self.observation_space, self.features_extractor_class, self.architecture.tanh_scores
 
         def choose(own_extractor: bool) -> None:
             stock = extractor in EXTRACTORS.values() and not own_extractor
@@ -141,6 +144,7 @@ class AMPOPolicy(ProjectionPolicy):
                 self.architecture,
                 encoders=encoders,
                 score_widths=widths["pi"],
+                tanh_scores=tanh_scores and flat and not self.recurrent and usual.suits_tanh(encoders, self.architecture),
                 critic_widths=widths["vf"],
                 normalised_cnn=stock and self.layer_norm,
             )
@@ -176,7 +180,7 @@ class AMPOPolicy(ProjectionPolicy):
             self._build_mlp_extractor()
         layout = self.layout
         n_pi, n_vf = (getattr(self.mlp_extractor, f"latent_dim_{side}", self.features_dim) for side in ("pi", "vf"))
-        self.score_net = ScaledMlp(n_pi, layout.n_scores, self.net_arch["pi"], self.activation_fn, layer_norm=False)
+        self.score_net = ScaledMlp(n_pi, layout.n_scores, self.net_arch["pi"], self._score_activation(), layer_norm=False)
         if layout.continuous:
             self.score_net.scale = th.ones(layout.n_scores)
             self.score_net.offset[1::2] = math.log(FIRST_DEVIATION)
@@ -190,7 +194,23 @@ class AMPOPolicy(ProjectionPolicy):
         if self.ortho_init:
             for module in filter(None, (*self._extractors(), self.mlp_extractor, self.score_net.hidden, self.critic.hidden)):
                 module.apply(initialise)
+            if self.architecture.tanh_scores and self.net_arch["pi"]:
+                spread_out(self.score_net.first_layer)
         self.optimizer = self.make_optimizer(self, lr_schedule(1))
+
+    def _score_activation(self) -> type[nn.Module]:
+        return nn.Tanh if self.architecture.tanh_scores else self.activation_fn
+
+    def _flags(self) -> dict[str, Any]:
+        return super()._flags() | {"tanh_scores": self.architecture.tanh_scores}
+
+    def _take_flags(self, flags: dict[str, Any]) -> None:
+        """Weights bring their kind of units along, since under the other kind they would fit and mean something else."""
+        super()._take_flags(flags)
+        if (tanh_scores := flags.get("tanh_scores")) not in (None, self.architecture.tanh_scores):
+            self.architecture = replace(self.architecture, tanh_scores=tanh_scores)
+            for index in range(1, len(self.score_net.hidden), 2):
+                self.score_net.hidden[index] = self._score_activation()()
 
     def make_optimizer(self, network: nn.Module, rate: float) -> th.optim.Optimizer:
         settings = self.optimizer_kwargs

@@ -25,6 +25,7 @@ class Architecture:
     own_layers: bool = True  # whether a subclass's `_build_mlp_extractor` is called
     critic: str | None = None
     score_widths: list[int] = field(default_factory=list)
+    tanh_scores: bool = False  # whether the score network has tanh units, whatever the critic has
     critic_widths: list[int] = field(default_factory=list)
     # With memory:
     n_changes: int = 0  # the entries of an observation whose change since the last step is a feature

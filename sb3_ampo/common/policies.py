@@ -84,20 +84,22 @@ class ProjectionPolicy(BasePolicy):
         """What the env has shown of masks and bounds goes in the metadata, since people average and perturb the entries."""
         state = super().state_dict(*args, **kwargs)
         if hasattr(state, "_metadata"):
-            flags: Any = {
-                "trained_with_masks": bool(self.trained_with_masks),
-                "observation_masks": self.reads_observation_masks,
-            }
-            flags |= {"action_limit": self.layout.limit} if isinstance(self.layout, BoxLayout) else {}
-            state._metadata[kwargs.get("prefix", "")[:-1]].update(flags)
+            state._metadata[kwargs.get("prefix", "")[:-1]].update(self._flags())
         return state
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any) -> None:
-        self.trained_with_masks.fill_(bool(local_metadata.get("trained_with_masks", self.trained_with_masks)))
-        self.reads_observation_masks = local_metadata.get("observation_masks", self.reads_observation_masks)
-        if isinstance(self.layout, BoxLayout):
-            self.layout.confine(local_metadata.get("action_limit", self.layout.limit))
+        self._take_flags(local_metadata)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+
+    def _flags(self) -> dict[str, Any]:
+        flags = {"trained_with_masks": bool(self.trained_with_masks), "observation_masks": self.reads_observation_masks}
+        return flags | ({"action_limit": self.layout.limit} if isinstance(self.layout, BoxLayout) else {})
+
+    def _take_flags(self, flags: dict[str, Any]) -> None:
+        self.trained_with_masks.fill_(bool(flags.get("trained_with_masks", self.trained_with_masks)))
+        self.reads_observation_masks = flags.get("observation_masks", self.reads_observation_masks)
+        if isinstance(self.layout, BoxLayout):
+            self.layout.confine(flags.get("action_limit", self.layout.limit))
 
     @abstractmethod
     def scores(self, obs: PyTorchObs) -> th.Tensor:

@@ -18,7 +18,7 @@ from tests.support.runs import weights
 
 
 class Shelves(gym.Env):
-    """Each move fills a place on one shelf, which pays 1, or 2 on the shelf that is asked for. A full shelf changes nothing."""
+    """A move fills a place on a shelf, which pays 1, or 2 on the shelf that is asked for. A full shelf changes nothing."""
 
     observation_space = spaces.Box(0, 4, (6,))
 
@@ -135,5 +135,5 @@ def test_a_saved_model_keeps_the_classifier(tmp_path):
 
 
 def test_a_gaussian_refuses_it():
-    with pytest.raises(ValueError, match="impatience.*n_bins"):
+    with pytest.raises(ValueError, match=r"impatience.*n_bins"):
         AMPO("MlpPolicy", "Pendulum-v1", settings={"impatience": 1})

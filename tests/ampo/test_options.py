@@ -95,7 +95,8 @@ def test_no_option_or_setting_switches_another(space, policy):
 
     usual = in_force()
     changes = [(name, {name: value}) for name, value in OTHER_VALUES.items()]
-    changes += [(name, {"settings": {name: 0.123}}) for name in TUNED if name != "memory_decay" or "Lstm" in policy]
+    refused = {"memory_decay": "Lstm" not in policy, "impatience": isinstance(space, spaces.Box)}
+    changes += [(name, {"settings": {name: 0.123}}) for name in TUNED if not refused.get(name)]
     for name, options in changes:
         changed = {key for key, value in in_force(**options).items() if value != usual[key]}
         assert changed == {name}

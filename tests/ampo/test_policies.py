@@ -24,6 +24,27 @@ def test_acting_computes_the_scores_that_training_does(activation):
     np.testing.assert_allclose(model.policy.scorer()(observations), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("env", "options", "units"),
+    [
+        (Cue(), {}, nn.Tanh),
+        (Cue(), {"policy_kwargs": {"activation_fn": nn.ReLU}}, nn.ReLU),
+        (Cue(), {"policy": "MlpLstmPolicy"}, nn.ReLU),
+        (Cue(spaces.Box(0, 1, (8, 8, 2), bool)), {}, nn.ReLU),
+        (Cue(action_space=spaces.Box(-1, 1, (2,))), {}, nn.ReLU),
+    ],
+)
+def test_the_scores_units_follow_the_spaces_unless_they_are_given(env, options, units):
+    policy = build(AMPO, env, **options).policy
+    assert type(policy.score_net.hidden[-1]) is units and type(policy.critic.hidden[-1]) is nn.ReLU
+
+
+def test_a_copy_of_the_weights_without_metadata_keeps_the_units():
+    policy = build(AMPO, Cue()).policy
+    policy.load_state_dict(dict(policy.state_dict()))
+    assert type(policy.score_net.hidden[-1]) is nn.Tanh
+
+
 class Dense(BaseFeaturesExtractor):
     def __init__(self, observation_space, features_dim):
         super().__init__(observation_space, features_dim)
