@@ -4,6 +4,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from torch.nn import ReLU
 from torch.optim import Adam
 
 from benchmarks import RESULTS
@@ -34,7 +35,6 @@ OPTIONS = {
 FOR_EXTRACTORS = {
     "normalize_observations=False": "policy_kwargs={normalize_observations: false}",
     "Both": "policy_kwargs={layer_norm: false, normalize_observations: false}",
-    "activation_fn=ReLU": "policy_kwargs={activation_fn: nn.ReLU}",
     "ortho_init=False": "policy_kwargs={ortho_init: false}",
 }
 NO_PART_OF_A_GAUSSIAN = ("baseline=False", "stray_share")
@@ -62,7 +62,9 @@ ADAM = Agent(
 
 
 def switched_off(name: str) -> Agent:
-    """:param name: a key of ``OPTIONS`` or ``FOR_EXTRACTORS``, or a setting"""
+    """:param name: a key of ``OPTIONS`` or ``FOR_EXTRACTORS``, a setting, or ``"tanh"``"""
+    if name == "tanh":
+        return replace(DEFAULTS, label=name, options={"policy_kwargs": {"activation_fn": ReLU}})
     text = (OPTIONS | FOR_EXTRACTORS).get(name) or f"settings={{{name}: {TUNED[name].off:.0f}}}"
     return replace(Agent.parse(f"ampo {text}", "defaults"), label=name)
 

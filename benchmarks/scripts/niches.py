@@ -237,7 +237,7 @@ NICHES = {
     ),
     "loops": Niche(
         "Illegal moves that change nothing, after 30,000 steps",
-        ["impatience", "activation_fn=ReLU"],
+        ["impatience", "tanh"],
         {
             name: partial(on_id(f"{name}-v0", 30_000), n_episodes=100)
             for name in ("Mines", "Tiles", "Rooms", "Colouring", "Connect")
