@@ -63,6 +63,11 @@ def against_its_rule(env_id: str, budget: int, arguments: dict[str, Any], seed: 
     return {"times its rule's cost": cost / data.mean_return(env, env.unwrapped.rule)}
 
 
+def taxi() -> gym.Env:
+    """It cannot take the array that ``predict`` gives."""
+    return gym.wrappers.TimeLimit(gym.wrappers.TransformAction(TaxiEnv(), int, None), 200)
+
+
 def regulated(env_id: str, budget: int, **arguments: Any) -> Trial:
     return partial(against_its_rule, env_id, budget, arguments)
 
@@ -242,7 +247,7 @@ NICHES = {
             name: partial(on_id(f"{name}-v0", 30_000), n_episodes=100)
             for name in ("Mines", "Tiles", "Rooms", "Colouring", "Connect")
         }
-        | {"Taxi, without its mask": partial(on_env, lambda: gym.wrappers.TimeLimit(TaxiEnv(), 200), 40_000, n_episodes=100)},
+        | {"Taxi, without its mask": partial(on_env, taxi, 40_000, n_episodes=100)},
     ),
     "forms": Niche(
         "The same task in the forms that users give it",

@@ -31,12 +31,12 @@ def loop_losses(batch: Batch, gamma: float) -> th.Tensor | None:
     and waiting may be the best choice.
     """
     steps, features = batch.backup.steps, batch.features
-    still = (features == features.roll(-1, 0)).all(1) & steps.continues
+    still = F.pad((features[:-1] == features[1:]).all(1), (0, 1)) & steps.continues
     if still.sum() < _LEAST_REPEATS:
         return None
     repeats = (still & (steps.choices == steps.choices.roll(-1, 0)).all(1)).roll(1)
     seen = repeats & steps.continues
-    if seen.sum() < _LEAST_REPEATS or not (still & (steps.rewards == steps.rewards.roll(1)))[seen].all():
+    if seen.sum() < _LEAST_REPEATS or not still[seen].all() or (steps.rewards != steps.rewards.roll(1))[repeats].any():
         return None
     ending = 1 - gamma * (~steps.terminated[repeats]).float().mean()  # a time limit may terminate a loop
     return th.where(still, batch.values - steps.rewards / ending, 0).nan_to_num(0).clamp(min=0)

@@ -81,6 +81,10 @@ def test_nothing_is_a_loop_unless_all_repeats_were_the_same(steps):
     assert losses(steps, 5.0) is None
 
 
+def test_waiting_for_a_reward_at_the_end_is_no_loop():
+    assert losses([*STUCK, (0, 0, 50), *ONWARD], 5.0, ends=[10]) is None
+
+
 @pytest.mark.parametrize("env", ["CartPole-v1", "FrozenLake-v1", "Queues-v0", "Stock-v0"])
 def test_a_run_without_sure_loops_is_as_it_is_without_impatience(env):
     first, second = (build(AMPO, env, n_steps=512, settings=given).learn(2048) for given in (None, {"impatience": 0}))
