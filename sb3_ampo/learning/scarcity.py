@@ -46,10 +46,13 @@ def hard_costs(steps: Transitions, features: th.Tensor, layout: ActionLayout) ->
     def marked(kinds: th.Tensor, rows: th.Tensor) -> th.Tensor:
         return free.new_zeros(len(features)).index_fill_(0, kinds[rows], True)
 
+    # An untried choice may be a way out, so only a state in which all were tried counts against the steps that lead to it.
+    n_tried = th.bincount(states.new_zeros(int(pairs.max()) + 1).scatter_(0, pairs, states), minlength=len(features))
+    known = (n_tried >= layout.sizes.prod(dtype=float))[following] & ~steps.terminated
     bad, by_chance = ~free, marked(pairs, free)[pairs]
     while True:  # a choice that only puts a cost off, like running a worn part on, is as bad as one that pays it
         trapped = marked(states, bad) & ~marked(states, ~marked(pairs, bad)[pairs])
-        hard, more = (trapped[states] | by_chance)[~free], bad | (trapped[following] & ~steps.terminated)
+        hard, more = (trapped[states] | by_chance)[~free], bad | (trapped[following] & known)
         if hard.all() or more.equal(bad):
             return hard.float().mean().item()
         bad = more

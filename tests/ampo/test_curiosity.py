@@ -103,17 +103,27 @@ def test_where_every_step_costs_a_cheap_end_counts_as_a_find(rewards, n_finds):
         ([(0, 0, -1), (0, 0, 0), (0, 1, 0)], 1),
         ([(0, 0, -9), (1, 0, -3), (1, 1, -3), (2, 0, -3), (0, 1, -2), (3, 0, 5)], 0.75),
         ([(0, 0, -1), (1, 1, -1), (2, 0, 4)], 0),
-        ([(0, 1, -1), (0, 0, 0), (1, 0, 0), (2, 0, -9)], 1),
-        ([(0, 1, -1), (0, 0, 0), (1, 0, 0), (0, 0, 0), (1, 1, 0), (2, 0, -9)], 0.5),
+        ([(0, 1, -1), (0, 0, 0), (1, 1, -1), (1, 0, 0), (2, 1, -1), (2, 0, -9)], 1),
+        ([(0, 1, -1), (0, 0, 0), (1, 1, 0), (1, 0, 0), (2, 1, -1), (2, 0, -9)], 2 / 3),
+        ([(0, 1, -1), (0, 0, 0), (1, 0, -9)], 0.5),
     ],
-    ids=["a pit", "no way out", "bad luck", "measured from the cheapest", "equal costs", "put off", "a way round"],
+    ids=[
+        "a pit",
+        "no way out",
+        "bad luck",
+        "measured from the cheapest",
+        "equal costs",
+        "put off",
+        "a way round",
+        "an untried way",
+    ],
 )
 def test_a_cost_is_hard_unless_another_action_escapes_it(steps, share):
     """Each step is a state, a choice and a reward. The last one leads to a new state."""
     states, choices, rewards = th.tensor(steps).T
     model = build(AMPO, Scripted([0.0] * 9), n_steps=len(steps)).learn(len(steps))
     rollout = replace(model.rollout_buffer.rollout(), choices=choices[:, None], rewards=rewards.float())
-    assert hard_costs(rollout, th.eye(4)[[*states.tolist(), 3]], model.policy.layout) == share
+    assert hard_costs(rollout, th.eye(4)[[*states.tolist(), 3]], model.policy.layout) == pytest.approx(share, abs=1e-7)
 
 
 @pytest.mark.parametrize(
