@@ -309,6 +309,8 @@ class NeuralMirrorDescent(MirrorDescentAlgorithm):
     ) -> tuple[Head, th.Tensor]:
         """Fit the score network to the mirror step's target. Give π^t and the new scores, on enough states to compare them."""
         policy, old = self.policy, batch.old
+        if policy.score_net.is_blank and old.scores.any():  # tanh units would saturate in making up for a subclass's constants
+            policy.use_tanh_scores(False)
         targets, decay = old.target(q, step_size, s)
         targets, weights = anchor(targets, batch), old.regression_weights(batch.choices, s) * old.state_weights[:, None, None]
         policy.score_net.rescale(old.network_scale(targets), policy.score_net.offset)

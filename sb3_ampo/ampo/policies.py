@@ -98,8 +98,7 @@ class AMPOPolicy(ProjectionPolicy):
             chosen = replace(
                 chosen,
                 extractor=None if features_extractor_class else extractor.__name__,
-                # Tanh units would saturate in making up for a large constant in a subclass's own scores.
-                tanh_scores=activation_fn is None and not overrides(type(self), "scores", "scores_from"),
+                tanh_scores=activation_fn is None,  # if the layers suit it
                 extractor_kwargs={"layer_norm": layer_norm} if extractor is GridExtractor else {},
             )
         else:
@@ -207,7 +206,10 @@ class AMPOPolicy(ProjectionPolicy):
     def _take_flags(self, flags: dict[str, Any]) -> None:
         """Weights bring their kind of units along, since under the other kind they would fit and mean something else."""
         super()._take_flags(flags)
-        if (tanh_scores := flags.get("tanh_scores")) not in (None, self.architecture.tanh_scores):
+        self.use_tanh_scores(flags.get("tanh_scores", self.architecture.tanh_scores))
+
+    def use_tanh_scores(self, tanh_scores: bool) -> None:
+        if tanh_scores != self.architecture.tanh_scores:
             self.architecture = replace(self.architecture, tanh_scores=tanh_scores)
             for index in range(1, len(self.score_net.hidden), 2):
                 self.score_net.hidden[index] = self._score_activation()()
