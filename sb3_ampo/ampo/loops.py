@@ -62,10 +62,12 @@ class Loops(nn.Module):
         self, q: QEstimate, losses: th.Tensor | None, batch: Batch, s: Settings, rng: np.random.Generator, logger: Logger
     ) -> QEstimate:
         """``q`` with each action marked down by what its loop would lose, and at most by ``impatience`` typical advantages."""
+        if self.network is None or losses is None:
+            return q
         old: Any = batch.old
         backup = batch.backup
-        most = 0.0 if losses is None else s.impatience * old.spread(old.advantages(q.values))
-        if self.network is None or losses is None or not most > 0:
+        most = s.impatience * old.spread(old.advantages(q.values))
+        if not most > 0:
             return q
         everywhere: Any = backup.policy.rows(slice(len(losses)))
         labels = (losses / (most * q.unit)).clamp(max=1)

@@ -142,12 +142,16 @@ def _stored_bytes(model: Any) -> int:
     return bytes_per_step(model.observation_space, model.policy.layout, stored=True) + 4 * math.prod(model.policy.state_shape)
 
 
+def _asks_for(model: Any, setting: str) -> bool:
+    """Whether the user gave it a value above 0, at either end of its course."""
+    return bool(np.ravel((model.settings or {}).get(setting, 0))[:2].any())
+
+
 def check_together(model: Any) -> None:
     share = uniform_share(model.action_weighting)
     if share is None and model.doubly_robust:
         raise ValueError("doubly_robust=True needs a regression at every action, so action_weighting cannot be 'taken'")
-    asks_to_sample = np.ravel((model.settings or {}).get("sampling", 0))[:2].any()
-    if asks_to_sample and (share is None or model.doubly_robust is not None):
+    if _asks_for(model, "sampling") and (share is None or model.doubly_robust is not None):
         raise ValueError("settings['sampling'] needs doubly_robust=None, and an action_weighting other than 'taken'")
     if model.policy.layout.continuous and share not in (0, uniform_share(DEFAULT_ACTION_WEIGHTING)):
         raise ValueError(
@@ -155,7 +159,7 @@ def check_together(model: Any) -> None:
         )
     if model.settings_in_force["memory_decay"] and not model.policy.recurrent:
         raise ValueError("settings['memory_decay'] needs a policy with memory, such as MlpLstmPolicy")
-    if model.policy.layout.continuous and np.ravel((model.settings or {}).get("impatience", 0))[:2].any():
+    if model.policy.layout.continuous and _asks_for(model, "impatience"):
         raise ValueError(
             "settings['impatience'] needs actions that can repeat, and this model has a Gaussian head: give n_bins"
         )

@@ -123,7 +123,7 @@ def test_a_cost_is_hard_unless_another_action_escapes_it(steps, share):
     states, choices, rewards = th.tensor(steps).T
     model = build(AMPO, Scripted([0.0] * 9), n_steps=len(steps)).learn(len(steps))
     rollout = replace(model.rollout_buffer.rollout(), choices=choices[:, None], rewards=rewards.float())
-    assert hard_costs(rollout, th.eye(4)[[*states.tolist(), 3]], model.policy.layout) == pytest.approx(share, abs=1e-7)
+    assert hard_costs(rollout, th.eye(4)[[*states.tolist(), 3]], model.policy.layout) == np.float32(share)
 
 
 @pytest.mark.parametrize(
